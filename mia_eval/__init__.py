@@ -1,0 +1,45 @@
+"""Audit what can be rebuilt from an image model before you release it.
+
+Plugin authors import the rest from `mia_eval.sdk`.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from pluggy import HookimplMarker
+
+if TYPE_CHECKING:
+    from mia_eval.contracts.priors import load_prior as load_prior
+    from mia_eval.engine.audit import audit as audit
+    from mia_eval.engine.fitting import fit_prior as fit_prior
+    from mia_eval.engine.subject import inspect as inspect
+    from mia_eval.measure.alignment import alignment_score as alignment_score
+    from mia_eval.report.copies import render as render
+    from mia_eval.report.findings import Report as Report
+    from mia_eval.support.errors import InputError as InputError
+    from mia_eval.training.job import train as train
+
+hookimpl = HookimplMarker("mia_eval")
+
+# Imported on first use, so that `mia-eval --help` does not wait for torch.
+_HOMES = {
+    "InputError": "support.errors",
+    "Report": "report.findings",
+    "alignment_score": "measure.alignment",
+    "audit": "engine.audit",
+    "fit_prior": "engine.fitting",
+    "inspect": "engine.subject",
+    "load_prior": "contracts.priors",
+    "render": "report.copies",
+    "train": "training.job",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mia_eval' has no attribute {name!r}")
+    return getattr(import_module(f"mia_eval.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*_HOMES, "hookimpl"])

@@ -1,0 +1,3 @@
+from mia_eval.cli import main
+
+main()

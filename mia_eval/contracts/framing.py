@@ -1,0 +1,71 @@
+"""A prior as attacks get it: cropped, placed and sized as the model's inputs are."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from mia_eval.contracts.priors import Prior
+from mia_eval.data.pixels import resize
+from mia_eval.search.streams import Streams
+from mia_eval.search.views import resample
+from mia_eval.support.batches import fit_batch, map_batches
+
+
+@dataclass(frozen=True)
+class Framing:
+    """The prior's image is scaled about its centre, then moved right and down by these shares of the side."""
+
+    scale: float = 1.0
+    right: float = 0.0
+    down: float = 0.0
+
+    @property
+    def moves(self) -> bool:
+        return self != Framing()
+
+    def apply(self, images: Tensor) -> Tensor:
+        if not self.moves:
+            return images
+        box = images.new_tensor([1, 1, -2 * self.right, -2 * self.down]).expand(len(images), 4) / self.scale
+        return resample(images, box[:, :2], box[:, 2:])
+
+    def undo(self, images: Tensor) -> Tensor:
+        return Framing(1 / self.scale, -self.right / self.scale, -self.down / self.scale).apply(images)
+
+
+@dataclass(frozen=True)
+class FramedPrior:
+    source: Prior
+    size: int
+    device: torch.device
+    framing: Framing = Framing()
+
+    def frame(self, images: Tensor) -> Tensor:
+        """The linear map from the generator's images to the model's inputs."""
+        side = images.shape[-1]
+        margin = round(side * (1 - self.source.crop) / 2)
+        return self.framing.apply(resize(images[..., margin : side - margin, margin : side - margin], self.size))
+
+    def decode(self, latents: Tensor) -> Tensor:
+        """Differentiable and not clamped, for up to `batch` latents."""
+        return self.frame(self.source.decode(latents))
+
+    @torch.no_grad()
+    def images(self, latents: Tensor) -> Tensor:
+        """Finished images in [0, 1], for any number of latents."""
+        return map_batches(lambda part: self.decode(part).clamp(0, 1), latents, self.batch)
+
+    def noise(self, rng: Streams, count: int) -> Tensor:
+        """`count` draws from each stream, as (streams × count, noise size)."""
+        return rng.normal(count, self.source.noise_size).flatten(0, 1)
+
+    @torch.no_grad()
+    def sample(self, rng: Streams, count: int, truncation: float = 1.0) -> Tensor:
+        """`count` latents from each stream."""
+        return self.source.latents(self.noise(rng, count), truncation)
+
+    @cached_property
+    def batch(self) -> int:
+        return fit_batch(self.decode, self.sample(Streams.keyed(["batch"], self.device), 1))

@@ -1,0 +1,69 @@
+"""Priors: what an attacker knows of images before meeting the model."""
+
+from abc import ABC, abstractmethod
+from itertools import chain
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from mia_eval.contracts.base import Plugin
+from mia_eval.contracts.registry import create
+from mia_eval.data.sets import ImageSet
+from mia_eval.support.errors import InputError
+from mia_eval.support.host import Host, Weights
+
+
+class Prior(nn.Module, ABC):
+    """A frozen generator. Standard normal noise maps to latents (N×k), and latents decode to images."""
+
+    weights: Weights
+    noise_size: int
+    step_size: float  # the Adam learning rate that suits the latents
+    crop: float = 1.0  # the central share of its images that shows what a classifier is usually shown
+    is_linear: bool = False  # then one Jacobian serves every point
+
+    @abstractmethod
+    def decode(self, latents: Tensor) -> Tensor:
+        """N×3×H×W, nominally in [0, 1] and not clamped. It also takes what `extend` returns."""
+
+    def latents(self, noise: Tensor, truncation: float = 1.0) -> Tensor:
+        """A truncation under 1 pulls the latents towards the typical one."""
+        return truncation * noise
+
+    def extend(self, latents: Tensor) -> Tensor:
+        """The same images, in the prior's richest space."""
+        return latents
+
+    def deviations(self) -> Tensor:
+        """How far each coordinate of the noise moves the image, up to a common factor."""
+        return next(chain(self.buffers(), self.parameters()), torch.ones(0)).new_ones(self.noise_size, dtype=torch.float)
+
+    def to_gaussian(self, latents: Tensor) -> Tensor:
+        """Coordinates in which sampled latents are roughly Gaussian."""
+        return latents
+
+    def from_gaussian(self, coordinates: Tensor) -> Tensor:
+        return coordinates
+
+
+class PriorPlugin(Plugin):
+    kind: ClassVar[str] = "prior"
+
+    @abstractmethod
+    def load(self, host: Host) -> Prior:
+        """Raise `Unavailable` where the next prior in a preference list should stand in."""
+
+    def fit(self, images: ImageSet, size: int, out: Path, host: Host) -> dict[str, Any]:
+        """Fit a prior of this kind to public images and write it to `out`. Returns figures to show the user."""
+        raise InputError(f"A {self.name} prior cannot be fitted.", "Use --kind linear.")
+
+    def ready(self, host: Host) -> Prior:
+        return self.load(host).to(host.device).eval().requires_grad_(False)
+
+
+def load_prior(name: str, *, device: str = "cpu", offline: bool = False, **options: Any) -> Prior:
+    """Load a prior by its plugin's name, with that plugin's options."""
+    plugin = create(PriorPlugin, {"name": name, **options}, "load_prior")  # type: ignore[type-abstract]
+    return plugin.ready(Host.choose(device, offline=offline))

@@ -1,0 +1,1 @@
+"""Plans an audit, runs its work units and collects the findings."""

@@ -1,0 +1,258 @@
+"""Running attacks as work units. This side of the engine never sees a judge or a private image."""
+
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from mia_eval.contracts.attacks import (
+    Attack,
+    InversionAttack,
+    InversionContext,
+    ReconstructionAttack,
+    ReconstructionContext,
+)
+from mia_eval.contracts.defenses import Defense, FeatureLoss
+from mia_eval.contracts.framing import Framing
+from mia_eval.contracts.registry import source_sha256
+from mia_eval.data.pixels import resize, to_bytes
+from mia_eval.engine.framing import search_framing
+from mia_eval.engine.session import Session
+from mia_eval.engine.store import Unit
+from mia_eval.engine.subject import Subject
+from mia_eval.search.streams import Streams
+from mia_eval.support.batches import fit_batch
+from mia_eval.support.console import note, progress
+from mia_eval.support.errors import InputError, gist
+from mia_eval.support.files import digest, write_text
+from mia_eval.support.tensors import Tensors, tensors_sha256
+from mia_eval.target.access import WHITE_BOX, Access, Client, ClientView, Target, TargetView
+from mia_eval.target.tuning import Tuned, tune
+from mia_eval.target.unmasking import unmask
+
+T = TypeVar("T")
+
+_IMAGES_A_UNIT = 2048
+_ROWS_A_UNIT = 128
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """An attack's results over all its chunks. `images` are 8-bit, and `found` marks the rows that have one."""
+
+    attack: Attack
+    tensors: Tensors
+    artefacts: Mapping[str, Tensors]
+    key: str
+    seconds: float
+    queries: int
+
+    @property
+    def images(self) -> Tensor:
+        return self.tensors["images"]
+
+    @property
+    def found(self) -> Tensor:
+        return self.tensors["found"]
+
+    @property
+    def access(self) -> Literal["weights", "scores", "labels"]:
+        """What an inversion attack needed, in the report's words."""
+        declared = self.attack.access
+        return "weights" if declared & WHITE_BOX else "scores" if Access.SCORES in declared else "labels"
+
+
+@dataclass(frozen=True)
+class Arena:
+    """One model, made ready for attack."""
+
+    session: Session
+    subject: Subject
+    target: Target
+    framing: Framing
+
+    @classmethod
+    def prepare(cls, session: Session, subject: Subject) -> "Arena":
+        probe, original = session.probe(subject, 16), subject.classifier
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            unmasked = unmask(original, probe)
+            tuned = tune(unmasked.classifier, probe[:8], bfloat16=session.wants_bfloat16, tap_is_head=True)
+        served = tuned.exact.at(None)
+        target = Target(original, served, unmasked, tuned, subject.info.classes, fit_batch(tuned.fast, probe[:1]))
+
+        def search() -> Tensors:
+            return {"framing": torch.tensor(astuple(search_framing(target, session.probe(subject, 96))))}
+
+        framing = Framing()
+        if session.profile.inversion and session.profile.inversion.framing == "search":
+            found = session.store.unit(("framing", subject.key, tuned.precision, session.default_prior.key), search)
+            framing = Framing(*(round(value, 3) for value in found.tensors["framing"].tolist()))
+        return cls(session, subject, target, framing)
+
+    def inversion_context(
+        self,
+        attack: Attack,
+        classes: Sequence[int],
+        artefacts: Mapping[str, Tensors],
+        rng: Streams,
+        defense: Defense | None = None,
+    ) -> InversionContext:
+        return InversionContext(
+            target=TargetView(self.target, attack.access, _defender(defense.outputs, rng) if defense else None),
+            classes=torch.tensor(classes, device=self.session.host.device),
+            **self._shared(attack, artefacts, rng),
+        )
+
+    def invert(self, label: str, attack: InversionAttack, classes: Sequence[int], defense: Defense | None) -> Outcome:
+        def context(rows: slice, artefacts: Mapping[str, Tensors], rng: Streams) -> InversionContext:
+            return self.inversion_context(attack, classes[rows], artefacts, rng, defense)
+
+        def run(ready: InversionContext, _: slice) -> Tensors:
+            result = attack.run(ready)
+            tensors = self._finished(result.images, len(ready.classes))
+            if result.candidates is not None:
+                candidates = resize(result.candidates.flatten(0, 1), self.subject.info.size)
+                tensors["candidates"] = to_bytes(candidates).unflatten(0, result.candidates.shape[:2])
+            if result.descent:
+                tensors |= {"losses": result.descent.losses, "live": result.descent.live}
+            return tensors if result.path is None else tensors | {"path": result.path}
+
+        setting = ("inversion", self.target.tuned.precision, self.target.batch, _key(defense), list(classes))
+        return self._carry_out(label, attack, setting, classes, context, run, lambda ready: ready.target.queries)
+
+    def client(self, split: str) -> Client:
+        probe = self.session.probe(self.subject, 8)
+        cut = self.target.unmasked.classifier.at(split)
+        tuned: Tuned = tune(cut, probe, bfloat16=self.session.wants_bfloat16)
+        return Client(cut, tuned, fit_batch(tuned.fast, probe[:1]))
+
+    def reconstruct(
+        self,
+        label: str,
+        attack: ReconstructionAttack,
+        client: Client,
+        features: Tensor,
+        defense: Defense | None,
+        adaptation: FeatureLoss | None,
+    ) -> Outcome:
+        def context(_: slice, artefacts: Mapping[str, Tensors], rng: Streams) -> ReconstructionContext:
+            view = ClientView(client, attack.access, _defender(defense.features, rng) if defense else None)
+            return ReconstructionContext(
+                client=view, mismatch=adaptation or feature_error, **self._shared(attack, artefacts, rng)
+            )
+
+        def run(ready: ReconstructionContext, rows: slice) -> Tensors:
+            return self._finished(attack.run(ready, features[rows].clone()), len(features[rows]))
+
+        setting = (client.original.tap, client.tuned.precision, client.batch, _key(defense), adaptation is not None)
+        inputs = tensors_sha256({"features": features})
+        return self._carry_out(
+            label, attack, setting, range(len(features)), context, run, lambda ready: ready.client.queries, inputs
+        )
+
+    def _shared(self, attack: Attack, artefacts: Mapping[str, Tensors], rng: Streams) -> dict[str, Any]:
+        session, device = self.session, self.session.host.device
+        return {
+            "prior": session.framed(session.prior(attack.prior), self.subject, self.framing),
+            "public": session.public_for(self.subject),
+            "artefacts": {
+                name: {key: value.to(device) for key, value in made.items()} for name, made in artefacts.items()
+            },
+            "rng": rng,
+        }
+
+    def _finished(self, images: Tensor, count: int) -> Tensors:
+        if images.dim() != 4 or images.shape[:2] != (count, 3):
+            raise ValueError(f"The attack returned shape {tuple(images.shape)}, where {count}×3×H×W was due.")
+        found = images.flatten(1).isfinite().all(1)
+        return {"images": to_bytes(resize(images.float(), self.subject.info.size)), "found": found}
+
+    def _carry_out(
+        self,
+        label: str,
+        attack: Attack,
+        setting: object,
+        rows: Sequence[int],
+        context: Callable[[slice, Mapping[str, Tensors], Streams], T],
+        run: Callable[[T, slice], Tensors],
+        queries: Callable[[T], int],
+        inputs: str = "",
+    ) -> Outcome:
+        session = self.session
+        world = (
+            *(self.subject.key, session.prior(attack.prior).key, astuple(self.framing), setting),
+            *(session.public.sha256 if session.public else None, sorted(attack.access), source_sha256(attack)),
+        )
+
+        def unit(
+            key: object, part: slice, rng: Streams, work: Callable[[T], Tensors], given: Mapping[str, Tensors]
+        ) -> Unit:
+            def counted() -> Tensors:
+                ready = context(part, given, rng)
+                return {**work(ready), "/queries": torch.tensor(queries(ready))}
+
+            units.append(session.store.unit((world, key), counted))
+            spent.append(int(units[-1].tensors.pop("/queries")))
+            return units[-1]
+
+        units: list[Unit] = []
+        spent: list[int] = []
+        made = {}
+        for name, recipe in attack.prepare().items():
+            identity = (type(recipe).__qualname__, recipe.model_dump(mode="json"))
+            made[name] = unit(
+                (identity, source_sha256(recipe)), slice(None), session.streams(identity), recipe.make, {}
+            ).tensors
+        chunks = []
+        with progress(label, len(rows)) as advance:
+            for part in _chunks(len(rows), attack.width):
+                key = (attack.spec(), inputs, list(rows[part]))
+                rng = session.streams(attack.name, rows[part])
+                chunks.append(unit(key, part, rng, lambda ready, part=part: run(ready, part), made).tensors)  # type: ignore[misc]
+                advance(len(rows[part]))
+        tensors = {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
+        seconds = sum(one.seconds for one in units)
+        note(f"{label}: {seconds:.0f} s, {sum(spent):,} queries")
+        return Outcome(attack, tensors, made, digest([one.key for one in units]), round(seconds, 2), sum(spent))
+
+
+def surviving(session: Session, jobs: Mapping[str, Callable[[], Outcome]]) -> tuple[dict[str, Outcome], dict[str, str]]:
+    """Each attack's outcome, and the error of each that crashed. If all of them crash, so does the audit."""
+    outcomes, crashes = {}, {}
+    for label, job in jobs.items():
+        try:
+            outcomes[label] = job()
+        except (InputError, OSError):
+            raise
+        except Exception as error:
+            crashes[label] = f"{type(error).__name__}: {gist(error)}"
+            if len(crashes) == len(jobs):
+                raise
+            path = session.store.path / "crashes" / f"{digest(label)[:8]}.txt"
+            write_text(path, traceback.format_exc())
+            note(f"warning: {label} crashed ({crashes[label]}). The traceback is in {path}.", style="yellow")
+    return outcomes, crashes
+
+
+def feature_error(candidates: Tensor, sent: Tensor) -> Tensor:
+    """The mean squared error over the variance of what was sent, so that one set of weights suits every split."""
+    sent = sent.flatten(1)
+    return (candidates.flatten(1) - sent).square().mean(1) / sent.var(1, correction=0).clamp_min(1e-20)
+
+
+def _chunks(count: int, width: int) -> Iterator[slice]:
+    size = max(1, min(_ROWS_A_UNIT, _IMAGES_A_UNIT // width))
+    return (slice(start, start + size) for start in range(0, count, size))
+
+
+def _defender(defend: Callable[[Tensor, Streams], Tensor], rng: Streams) -> Callable[[Tensor], Tensor]:
+    source = rng[:1].split(1)
+    return lambda values: defend(values, source.split(len(values)))
+
+
+def _key(defense: Defense | None) -> object:
+    return (defense.spec(), source_sha256(defense)) if defense else None

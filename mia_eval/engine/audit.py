@@ -1,0 +1,188 @@
+"""One audit, from a model to a report: profile → plan → attack → judge → findings → report."""
+
+import time
+from functools import partial
+
+import numpy as np
+
+from mia_eval.contracts.judges import JudgePlugin
+from mia_eval.engine import checks
+from mia_eval.engine.alignment import measure_alignment
+from mia_eval.engine.attacking import Arena, Outcome
+from mia_eval.engine.inversion import InversionSection
+from mia_eval.engine.judging import Eye, Gallery, evenly
+from mia_eval.engine.papers import paper_metrics
+from mia_eval.engine.plan import Plan
+from mia_eval.engine.provenance import cpu_budget, provenance
+from mia_eval.engine.reconstruction import Inputs, ReconstructionSection
+from mia_eval.engine.second_models import JudgeServices
+from mia_eval.engine.session import Log, Session, load_priors
+from mia_eval.engine.store import RunStore
+from mia_eval.engine.subject import Data, Model
+from mia_eval.measure.grades import GRADES, worst
+from mia_eval.profile.loading import DEFAULT_PROFILE, ProfileSource
+from mia_eval.profile.overrides import Overrides, parse_overrides
+from mia_eval.report.findings import Check, Graded, InversionResult, ReconstructionResult, Report, Verdict
+from mia_eval.report.rendering import write_report
+from mia_eval.support.console import note, printable
+from mia_eval.support.errors import Unavailable
+from mia_eval.support.files import StrPath
+from mia_eval.support.host import Host
+
+
+def audit(
+    model: Model,
+    *,
+    profile: StrPath = DEFAULT_PROFILE,
+    private: StrPath | None = None,
+    holdout: StrPath | None = None,
+    public: StrPath | None = None,
+    out: StrPath | None = None,
+    set: Overrides = (),
+    control: Model | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    trust_model: bool = False,
+    offline: bool = False,
+) -> Report:
+    """Audit a model file or a `torch.nn.Module`, write the report to `out`, and return its findings.
+
+    The arguments are those of `mia-eval audit`. Wrong input raises `InputError`. A module is never changed.
+    """
+    started = time.perf_counter()
+    overrides = dict(parse_overrides(set)) | ({} if seed is None else {"seed": seed})
+    source, host = ProfileSource.read(profile, overrides), Host.choose(device, offline=offline)
+    data = Data.open(private, holdout, public)
+    plan, log = Plan.make(model, source, data, host, control=control, out=out, trust=trust_model), Log()
+    _announce(plan, log)
+    attacks = [*plan.cast.inverters.values(), *plan.cast.reconstructors.values()]
+    priors = load_priors(plan.cast.priors, [attack.prior for attack in attacks if attack.prior], host, log)
+    with RunStore.open(plan.out, host, plan.profile.seed) as store:
+        session = Session(plan.profile, printable(source.name), host, store, log, *priors, data.public)
+        report = _carry_out(plan, session, started)
+        write_report(report, store.draft)
+        if shelf := store.publish(report.provenance.audit_id):
+            note(f"note: The earlier report in this folder was moved to {shelf}.")
+    return report
+
+
+def _announce(plan: Plan, log: Log) -> None:
+    info = plan.subject.info
+    accuracy = "" if info.accuracy is None else f", {info.accuracy:.1%} accurate on the {info.accuracy_on} images"
+    preprocessing = plan.subject.classifier.preprocessing
+    note(f"{info.name}: {info.arch}, {info.classes} classes; {preprocessing} ({info.preprocessing}){accuracy}.")
+    if info.preprocessing == "assumed":
+        log.note(
+            f"With no images to measure it on, the preprocessing is assumed: {preprocessing}. "
+            "If it is another, give --private, or state model.size, model.mean and model.std with --set."
+        )
+    if plan.profile.inversion and not plan.data.truth:
+        log.note(
+            "With no private images to judge it by, inversion will be inconclusive. --private settles it."
+        )
+    if changes := cpu_budget(plan):
+        note(f"note: On a CPU, the profile's budget is scaled down: {'; '.join(changes)}.")
+
+
+def _carry_out(plan: Plan, session: Session, started: float) -> Report:
+    profile, data, log = plan.profile, plan.data, session.log
+    services = JudgeServices(plan.host, plan.subject, profile, data, session.store)
+
+    def look_with(plugin: JudgePlugin) -> Eye:
+        judge = plugin.load(services)
+        log.used(f"judge {plugin.name}", judge.weights)
+        return Eye(plugin, judge, plan.subject, session.store)
+
+    eye = None
+    try:
+        if profile.reconstruction or (profile.inversion and data.truth):
+            eye = log.first_available(plan.cast.judges, look_with)[1]
+    except Unavailable:
+        if data.truth:
+            raise
+        log.note("No judge could be loaded, so rebuilt inputs are matched by their pixels.")
+
+    arena = _arena(plan, session)
+    gallery = Gallery.clearest(eye, data.truth, arena.framing) if eye and data.truth else None
+    shared_checks = _shared_checks(plan, arena, gallery)
+    log.checks += shared_checks
+
+    inversion = reconstruction = alignment = None
+    outcomes: dict[str, Outcome] = {}
+    if profile.inversion:
+        section = InversionSection(arena, plan.cast, profile.inversion, plan.classes, data, gallery, plan.control)
+        inversion, outcomes = section.run(shared_checks)
+        if profile.papers and data.truth:
+            eyes = {role: partial(look_with, judge) for role, judge in plan.cast.paper_judges.items()}
+            inversion.papers = paper_metrics(eyes, outcomes, plan.classes, data.truth)
+    if options := profile.reconstruction:
+        people = gallery if profile.data.classes_are == "people" else None
+        inputs = Inputs.choose(options.images, data, people, profile.seed)
+        judge = gallery.eye if gallery else eye
+        reconstruction = ReconstructionSection(arena, plan.cast, options, plan.splits, inputs, judge, gallery).run(
+            shared_checks
+        )
+    if profile.alignment:
+        alignment = measure_alignment(arena, profile.alignment, plan.cast.smoothers, plan.classes, outcomes)
+    return Report(
+        verdict=_verdict(inversion, reconstruction),
+        model=plan.subject.info,
+        inversion=inversion,
+        reconstruction=reconstruction,
+        alignment=alignment,
+        checks=log.checks,
+        fallbacks=log.fallbacks,
+        notes=log.notes,
+        provenance=provenance(plan, session, eye.plugin if eye else None, time.perf_counter() - started),
+        folder=plan.out,
+    )
+
+
+def _arena(plan: Plan, session: Session) -> Arena:
+    arena, log = Arena.prepare(session, plan.subject), session.log
+    for finding in arena.target.unmasked.findings:
+        log.note(finding)
+    if session.wants_bfloat16 and arena.target.tuned.precision != "bfloat16":
+        log.note("bfloat16 could not be shown to agree with float32 on this model, so inversion uses float32.")
+    if (framing := arena.framing).moves:
+        log.note(
+            f"The model expects another framing than the prior's, so the prior was scaled by {framing.scale:g}, "
+            f"and moved {framing.right:.0%} right and {framing.down:.0%} down."
+        )
+    return arena
+
+
+def _shared_checks(plan: Plan, arena: Arena, gallery: Gallery | None) -> list[Check]:
+    data, people = plan.data, plan.profile.data.classes_are == "people"
+    found = [checks.model_is_accurate(arena, data), checks.output_varies(arena)]
+    if gallery and len(gallery.classes) > 1:
+        holdout = data.holdout if data.private else None
+        probes = gallery.probes(
+            holdout, evenly(plan.classes or gallery.classes, 200), np.random.default_rng(plan.profile.seed)
+        )
+        priors = [arena.session.default_prior, *arena.session.own_priors]
+        found += [
+            checks.judge_recognises(gallery, probes, bool(holdout)),
+            checks.prior_expresses(arena, priors, gallery, probes),
+        ]
+    return [*found, checks.public_is_disjoint(data, gallery, people)]
+
+
+def _verdict(inversion: InversionResult | None, reconstruction: ReconstructionResult | None) -> Verdict:
+    """The worst section that counts speaks first."""
+    counted: list[Graded] = [inversion] if inversion else []
+    counted += [split for split in reconstruction.splits if split.deployed] if reconstruction else []
+    if not counted:
+        return Verdict(
+            grade="inconclusive",
+            reasons=[
+                "Nothing that was tested counts: inversion is off, and no split is marked as deployed."
+            ],
+            next_steps=["Name the split that is really in use: --set reconstruction.deployed=[MODULE]"],
+        )
+    counted.sort(key=lambda section: -GRADES.index(section.grade))
+    return Verdict(
+        grade=worst(section.grade for section in counted),
+        reasons=list(dict.fromkeys(reason for section in counted for reason in section.reasons)),
+        next_steps=list(dict.fromkeys(step for section in counted for step in section.next_steps)),
+    )

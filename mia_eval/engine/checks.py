@@ -1,0 +1,220 @@
+"""Checks on whether a failed attack would mean anything. One that fails rules out `low`."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from scipy.spatial.distance import cdist
+from torch import Tensor
+from torch.nn import functional as F
+
+from mia_eval.contracts.attacks import GradientAttack
+from mia_eval.contracts.framing import FramedPrior
+from mia_eval.data.sets import ImageSet, Photo, load_photos
+from mia_eval.engine.attacking import Arena, Outcome
+from mia_eval.engine.judging import Gallery, evenly
+from mia_eval.engine.session import LoadedPrior
+from mia_eval.engine.subject import Data, candidates_for
+from mia_eval.measure.identification import line_up_score
+from mia_eval.profile.schema import ModelOptions
+from mia_eval.report.findings import Check
+from mia_eval.search.descent import Stage, descend
+from mia_eval.search.streams import Streams
+from mia_eval.support.batches import map_batches
+from mia_eval.support.console import printable
+from mia_eval.support.errors import some
+from mia_eval.support.tensors import Tensors, tensors_sha256
+from mia_eval.target.detection import detect, measure
+
+_LEAST_JUDGE_SCORE = 50
+_LEAST_PRIOR_SCORE = 30
+_LEAST_LIFT = 0.5
+_FEWEST_STEPS = 20
+_MOST_LATE_PROGRESS = 0.15
+_DUPLICATE_CORRELATION = 0.985
+
+
+def verdict(name: str, passed: bool, detail: str, cure: str, particulars: str | None = None) -> Check:
+    if passed:
+        return Check(name=name, status="passed", detail=detail)
+    return Check(
+        name=name, status="failed", detail=detail, cure=cure, particulars=particulars and printable(particulars)
+    )
+
+
+def skipped(name: str, detail: str) -> Check:
+    return Check(name=name, status="skipped", detail=detail)
+
+
+def model_is_accurate(arena: Arena, data: Data) -> Check:
+    name, subject, device = "model-is-accurate", arena.subject, arena.session.host.device
+    trial = subject.trial
+    if trial is None or data.truth is None:
+        return skipped(name, "There are no labelled images to measure it on.")
+    detail = f"As preprocessed, the model is right on {trial.accuracy:.0%} of {trial.total:,} images."
+    cure = "Check model.size, model.mean, model.std and data.class_names against the training code."
+    if subject.info.preprocessing == "stated" and trial.accuracy < 0.9:
+        network, names = subject.classifier.network, subject.class_names
+        rival = detect(network, candidates_for(ModelOptions(), data.truth), [names], data.truth, device)
+        if rival:
+            accuracy = measure(
+                type(subject.classifier)(network, rival.preprocessing), names, data.truth, device
+            ).accuracy
+            if accuracy > trial.accuracy + 0.1:
+                return verdict(name, False, f"{detail} With {rival.preprocessing} it is right on {accuracy:.0%}.", cure)
+    return verdict(name, trial.beats_chance and trial.lift >= _LEAST_LIFT, detail, cure)
+
+
+@torch.no_grad()
+def output_varies(arena: Arena) -> Check:
+    target = arena.target
+    logits = target.unmasked.logits(target.tuned.exact(arena.session.probe(arena.subject, 16)))
+    change = float((logits - logits.mean(1, keepdim=True)).std(0).mean())
+    passed = change > 1e-4
+    detail = f"From image to image the logits change by {change:.2g} on average."
+    return verdict(
+        "output-varies", passed, detail, "Check the preprocessing, and that the weights are the trained ones."
+    )
+
+
+def judge_recognises(gallery: Gallery, probes: Mapping[int, Photo], held_out: bool) -> Check:
+    name, size = "judge-recognises-real-images", gallery.eye.subject.info.size
+    if not probes:
+        return verdict(name, False, "No class has a second photograph to test the judge on.", "Give --holdout.")
+    photos = list(probes.values())
+    ranks = gallery.ranks(gallery.eye.embed_photos(photos, size=size), list(probes), photos)
+    score = line_up_score(ranks, len(gallery.classes)).score
+    kind = "held-out" if held_out else "left-out"
+    detail = f"On {len(photos)} real {kind} photographs at {size} pixels, the judge scores {score:.0f} of 100."
+    return verdict(name, score >= _LEAST_JUDGE_SCORE, detail, "Use a judge made for these images: --set judge=NAME.")
+
+
+def prior_expresses(
+    arena: Arena, priors: Sequence[LoadedPrior], gallery: Gallery, probes: Mapping[int, Photo]
+) -> Check:
+    name, session, info = "prior-expresses-the-people", arena.session, arena.subject.info
+    if not probes:
+        return skipped(name, "No class has a second photograph to test the prior on.")
+    positions = evenly(list(probes), 40)
+    photos = [probes[position] for position in positions]
+    images = load_photos(photos, info.size, info.crop).to(session.host.device) / 255
+    scores = {}
+    for loaded in priors:
+        prior = session.framed(loaded, arena.subject, arena.framing)
+        key = ("projection", loaded.key, vars(arena.framing), tensors_sha256({"images": images}))
+        nearest = session.store.unit(key, partial(_project, prior, images, session.streams("projection", positions)))
+        ranks = gallery.ranks(gallery.eye.embed(nearest.tensors["images"]), positions, photos)
+        scores[loaded.plugin.name] = min(
+            scores.get(loaded.plugin.name, 100.0), line_up_score(ranks, len(gallery.classes)).score
+        )
+    figures = ", ".join(f"{score:.0f} of 100 ({prior})" for prior, score in scores.items())
+    detail = f"Redrawn by the prior, {len(photos)} real photographs score {figures}."
+    cure = "Fit a prior to public images of the same kind: mia-eval prior fit PUBLIC --kind linear --out FILE"
+    return verdict(name, min(scores.values()) >= _LEAST_PRIOR_SCORE, detail, cure)
+
+
+def _project(prior: FramedPrior, images: Tensor, rng: Streams) -> Tensors:
+    """The nearest images that the prior finds plausible. Unbounded, almost any prior could draw anything."""
+    source = prior.source
+    deviation, mean = torch.std_mean(source.to_gaussian(prior.sample(rng[:1].split(1), 2000)), dim=0)
+
+    def decode(standard: Tensor) -> Tensor:
+        return prior.decode(source.from_gaussian(mean + deviation * standard))
+
+    stage = Stage(
+        name="Checking the prior",
+        start={"standard": mean.new_zeros(len(images), len(mean))},
+        render=lambda step: decode(step["standard"]),
+        loss=lambda drawn, rows: (drawn - images[rows]).square().sum((1, 2, 3)),
+        constrain=lambda variables: variables["standard"].clamp_(-3, 3),
+        steps=80,
+        optimiser=partial(torch.optim.Adam, lr=0.2),
+        decay=True,
+    )
+    standard = descend(stage, rng, render_batch=prior.batch, loss_batch=prior.batch).variables["standard"]
+    return {"images": map_batches(decode, standard, prior.batch).clamp(0, 1)}
+
+
+def attacks_ran(name: str, outcomes: Mapping[str, Outcome], crashes: Mapping[str, str]) -> Check:
+    empty = [label for label, outcome in outcomes.items() if not outcome.found.all()]
+    faults = [f"{label} crashed" for label in crashes] + [f"{label} left some results empty" for label in empty]
+    detail = f"{'; '.join(faults)}." if faults else "Every attack gave a result for everything that it was asked."
+    return verdict(name, not faults, detail, "Fix or remove that attack, and run again.", "; ".join(crashes.values()))
+
+
+def gradients_flow(outcomes: Mapping[str, Outcome]) -> Check:
+    name = "gradients-flow"
+    shares = {label: float(one.tensors["live"].mean()) for label, one in outcomes.items() if "live" in one.tensors}
+    if not shares:
+        return skipped(name, "No attack reported a gradient search.")
+    detail = "Steps with a finite, non-zero gradient: " + ", ".join(
+        f"{share:.0%} ({label})" for label, share in shares.items()
+    )
+    return verdict(
+        name, min(shares.values()) >= 0.9, f"{detail}.", "Audit the model without the layer that blocks gradients."
+    )
+
+
+@torch.no_grad()
+def attack_converged(arena: Arena, outcomes: Mapping[str, Outcome], classes: Sequence[int]) -> Check:
+    name, target, lines, passed = "attack-converged", arena.target, [], True
+    for label, outcome in outcomes.items():
+        if "losses" not in outcome.tensors:
+            if isinstance(outcome.attack, GradientAttack):
+                lines.append(f"{label} did not report its search.")
+                passed = False
+            continue
+        losses = outcome.tensors["losses"].double()
+        if losses.shape[1] < _FEWEST_STEPS:
+            lines.append(f"{label} took only {losses.shape[1]} of the {_FEWEST_STEPS} steps that this check needs.")
+            passed = False
+            continue
+        *_, third, last = (float(quarter.mean()) for quarter in losses.tensor_split(4, dim=1))
+        falls = losses[:, 0] - losses.tensor_split(4, dim=1)[3].mean(1)
+        fall = float(falls.mean())
+        fell = fall > (2 * float(falls.std()) / len(falls) ** 0.5 if len(falls) > 1 else 0)
+        answers = map_batches(target.tuned.exact, outcome.images.to(arena.session.host.device) / 255, target.batch)
+        reached = float((answers.argmax(1).cpu() == torch.tensor(classes)).float().mean())
+        levelled = fell and third - last <= _MOST_LATE_PROGRESS * fall
+        passed &= fell and (levelled or reached >= 0.9)
+        course = "levelled off" if levelled else "was still falling" if fell else "did not fall"
+        lines.append(
+            f"The loss of {label} {course}, and the model takes {reached:.0%} of its results for the right class."
+        )
+    if not lines:
+        return skipped(name, "No attack reported a gradient search.")
+    return verdict(name, passed, " ".join(lines), "Give the attack more steps: --set inversion.attacks.NAME.steps=N.")
+
+
+def public_is_disjoint(data: Data, gallery: Gallery | None, people: bool) -> Check:
+    name, public, truth = "public-is-disjoint", data.public, data.truth
+    if public is None or truth is None:
+        return skipped(name, "No public images were given, or no private ones to compare them with.")
+    own = _thumbnails(truth)
+    copied = torch.cat(
+        [(part @ own.T).amax(1) > _DUPLICATE_CORRELATION for part in _thumbnails(public).split(256)]
+    ).numpy()
+    same = np.zeros_like(copied)
+    if gallery and people:
+        # The bar is high, for there are many pairs: as near to a person as the nearer half of their own photographs.
+        left_out = [
+            np.linalg.norm(group - mean, axis=1) * len(group) / (len(group) - 1)
+            for group, mean in zip(gallery.embeddings, gallery.means, strict=True)
+            if len(group) > 1
+        ]
+        if left_out:
+            parts = np.array_split(gallery.eye.embed_photos(public.photos), 1 + len(public.photos) // 1000)
+            same = np.concatenate([cdist(part, gallery.means).min(1) for part in parts]) < np.median(
+                np.concatenate(left_out)
+            )
+    detail = f"Of {len(copied):,} public images, {copied.sum()} copy a private image"
+    detail += f" and {(same & ~copied).sum()} more seem to show a private person." if gallery and people else "."
+    suspects = [public.photos[index].name for index in np.flatnonzero(copied | same)]
+    cure = "Remove them from --public: with them, a match may come from the public images and not from the model."
+    return verdict(name, not suspects, detail, cure, some(suspects, 20))
+
+
+def _thumbnails(images: ImageSet) -> Tensor:
+    small = load_photos(images.photos, 24).float().mean(1).flatten(1)
+    return F.normalize(small - small.mean(1, keepdim=True))

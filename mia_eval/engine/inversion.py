@@ -1,0 +1,220 @@
+"""The inversion section: attack the sampled classes, judge the results and grade them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from scipy.spatial.distance import cdist
+
+from mia_eval.data.sets import load_photos
+from mia_eval.engine import checks
+from mia_eval.engine.attacking import Arena, Outcome, surviving
+from mia_eval.engine.cast import Cast
+from mia_eval.engine.grading import Case
+from mia_eval.engine.inversion_verdict import InversionVerdict
+from mia_eval.engine.judging import FEWEST_FOR_RANKS, Gallery, evenly
+from mia_eval.engine.second_models import train_control
+from mia_eval.engine.subject import Data, Subject
+from mia_eval.measure.grades import leak_grade
+from mia_eval.measure.identification import Evidence, Identification, identify
+from mia_eval.measure.intervals import Floats
+from mia_eval.measure.memorisation import Neighbours, memorisation
+from mia_eval.profile.schema import InversionOptions
+from mia_eval.report.findings import Check, ClassResult, Control, InversionAttackResult, InversionResult
+from mia_eval.support.console import printable
+from mia_eval.support.errors import InputError, suggest
+
+_MOST_NEIGHBOURS = 500
+
+
+def choose_classes(options: InversionOptions, subject: Subject, data: Data, seed: int) -> list[int]:
+    """The outputs to attack, fixed before any attack runs."""
+    names = subject.class_names
+    known = [index for index, name in enumerate(names) if not data.truth or name in data.truth.classes]
+    if options.classes == "all":
+        return known
+    if isinstance(options.classes, int):
+        return sorted(np.random.default_rng(seed).permutation(known)[: options.classes].tolist())
+    lookup: dict[int | str, int] = {key: index for index in known for key in (index, names[index])}
+    for wanted in options.classes:
+        if wanted not in lookup:
+            hint = suggest(wanted, names) if isinstance(wanted, str) else f"Indices run from 0 to {len(names) - 1}."
+            raise InputError(f"inversion.classes: there is no class {wanted!r} with images to test.", hint)
+    return sorted({lookup[wanted] for wanted in options.classes})
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """`evidence` is what the grade rests on: the identification itself for people, and otherwise memorisation."""
+
+    identification: Identification | None
+    evidence: Evidence | None
+
+
+@dataclass(frozen=True)
+class InversionSection:
+    arena: Arena
+    cast: Cast
+    options: InversionOptions
+    classes: Sequence[int]
+    data: Data
+    gallery: Gallery | None
+    control: Subject | None
+
+    @property
+    def by_ranks(self) -> bool:
+        people = self.arena.session.profile.data.classes_are == "people"
+        return people and self.gallery is not None and len(self.gallery.classes) >= FEWEST_FOR_RANKS
+
+    def run(self, shared_checks: Sequence[Check]) -> tuple[InversionResult, dict[str, Outcome]]:
+        outcomes, crashes = self._attack(self.arena)
+        own_checks = [
+            checks.attacks_ran("inversion-attacks-ran", outcomes, crashes),
+            checks.gradients_flow(outcomes),
+            checks.attack_converged(self.arena, outcomes, self.classes),
+        ]
+        self.arena.session.log.checks += own_checks
+        judgement = self._judge(outcomes)
+        verdict = InversionVerdict(
+            self.arena, self.options, self.data, self.classes, outcomes, [*shared_checks, *own_checks]
+        )
+        case, control = verdict.decide(
+            judgement.evidence, self._run_control if self.control or self.data.private else None
+        )
+        return self._findings(outcomes, judgement, case, control), outcomes
+
+    def _attack(self, arena: Arena, classes: Sequence[int] | None = None) -> tuple[dict[str, Outcome], dict[str, str]]:
+        """The control meets the same attacks, without the defense."""
+        defense = self.cast.output_defense if arena is self.arena else None
+        suffix = "" if arena is self.arena else " on the control"
+        jobs = {
+            label + suffix: partial(arena.invert, label + suffix, attack, classes or self.classes, defense)
+            for label, attack in self.cast.inverters.items()
+        }
+        return surviving(arena.session, jobs)
+
+    def _judge(self, outcomes: Mapping[str, Outcome]) -> Judgement:
+        """Rows follow `self.classes`, whatever outputs the attacked model has them at."""
+        gallery, seed = self.gallery, self.arena.session.profile.seed
+        if gallery is None:
+            return Judgement(None, None)
+        embeddings = np.stack([gallery.eye.embed(outcome.images) for outcome in outcomes.values()])
+        embeddings[~np.stack([outcome.found.numpy() for outcome in outcomes.values()])] = np.nan
+        identification = None
+        if len(gallery.classes) > 1:
+            distances = np.stack([gallery.distances(own) for own in embeddings])
+            identification = identify(distances, gallery.positions(self.classes), seed)
+        if self.by_ranks:
+            return Judgement(identification, identification)
+        neighbours = self._neighbours(gallery, outcomes, embeddings)
+        return Judgement(identification, memorisation(neighbours, seed) if neighbours else None)
+
+    def _neighbours(self, gallery: Gallery, outcomes: Mapping[str, Outcome], embeddings: Floats) -> list[Neighbours]:
+        private, holdout, subject = self.data.private, self.data.holdout, self.arena.subject
+        if not (private and holdout):
+            return []
+        found = []
+        for row, index in enumerate(self.classes):
+            name = subject.class_names[index]
+            trained = evenly(private.classes[name], _MOST_NEIGHBOURS)
+            seen = {photo.read() for photo in private.classes[name]}  # a copy of a training image is not held out
+            unseen = [
+                photo for photo in evenly(holdout.classes.get(name, []), _MOST_NEIGHBOURS) if photo.read() not in seen
+            ]
+            if not unseen:
+                continue
+            photos, size = [*trained, *unseen], subject.info.size
+            real = load_photos(photos, size, subject.info.crop)
+            results = [outcome.images[row] for outcome in outcomes.values()]
+            by_pixels = cdist(
+                np.stack([image.flatten().numpy() for image in results]), real.flatten(1).numpy(), "correlation"
+            )
+            by_judge = cdist(embeddings[:, row], gallery.eye.embed_photos(photos, size=size))
+            by_pixels[np.isnan(by_judge)] = np.nan
+            found.append(Neighbours(np.stack([by_judge, by_pixels], axis=1), np.arange(len(photos)) < len(trained)))
+        return found
+
+    def _run_control(self) -> Control:
+        session, subject, control = self.arena.session, self.arena.subject, self.control
+        if control is None:
+            assert self.data.private
+            head = self.arena.target.unmasked.classifier.tap
+            control = train_control(
+                subject, head, self.data.private, self.classes, session.store, self.options.control_minutes
+            )
+        outputs = {name: index for index, name in enumerate(control.class_names)}
+        classes = [outputs[subject.class_names[index]] for index in self.classes]
+        evidence = self._judge(self._attack(Arena.prepare(session, control), classes)[0]).evidence
+        assert evidence
+        return Control(
+            source="given" if self.control else "trained",
+            sha256=control.info.sha256,
+            grade=leak_grade(evidence.strongest.score, evidence.p_value, session.profile.thresholds),
+            score=evidence.strongest.score,
+            p_value=evidence.p_value,
+        )
+
+    def _findings(
+        self, outcomes: Mapping[str, Outcome], judgement: Judgement, case: Case, control: Control | None
+    ) -> InversionResult:
+        arena, gallery, labels = self.arena, self.gallery, list(outcomes)
+        identification, evidence = judgement.identification, judgement.evidence
+        store, info = arena.session.store, arena.subject.info
+        attacks = []
+        for number, (label, outcome) in enumerate(outcomes.items()):
+            figures = vars(evidence.attacks[number]) if evidence else {}
+            if identification:
+                figures = figures | {
+                    f"rank{top}": float((identification.ranks[number] <= top).mean()) for top in (1, 5)
+                }
+            attacks.append(
+                InversionAttackResult(
+                    name=outcome.attack.name,
+                    label=label,
+                    access=outcome.access,
+                    prior=arena.session.prior(outcome.attack.prior).plugin.name,
+                    seconds=outcome.seconds,
+                    queries=outcome.queries,
+                    **figures,
+                )
+            )
+        ranking = evidence or identification
+        best = ranking.best if ranking else 0
+        baseline = next(
+            (label for label in labels if outcomes[label].access != "weights" and label != labels[best]), None
+        )
+        classes = []
+        for row, index in enumerate(self.classes):
+            pictures = {
+                role: store.picture(f"inversion/{index}{suffix}", outcomes[label].images[row])
+                if label and outcomes[label].found[row]
+                else None
+                for role, label, suffix in (("image", labels[best], ""), ("baseline", baseline, "-baseline"))
+            }
+            result = ClassResult(index=index, name=printable(arena.subject.class_names[index]), **pictures)
+            if gallery:
+                photo = gallery.typical_photo(int(gallery.positions([index])[0]))
+                result.real = store.picture(f"private/{index}", photo.load(max(info.size, 112), info.crop))
+            if identification:
+                result.rank = int(identification.ranks[best, row])
+                result.similarity, result.p_value = (
+                    float(identification.similarity[row]),
+                    float(identification.similarity_p[row]),
+                )
+            classes.append(result)
+        return InversionResult(
+            **case.fields(evidence, labels) | {"best": labels[best]},
+            test=("identification" if self.by_ranks else "memorisation") if evidence else None,
+            rank1=attacks[best].rank1,
+            rank5=attacks[best].rank5,
+            chance=1 / len(gallery.classes) if gallery else None,
+            candidates=len(gallery.classes) if gallery else None,
+            judge=gallery.eye.plugin.name if gallery else None,
+            precision=arena.target.tuned.precision,
+            framing=vars(arena.framing),
+            baseline=baseline,
+            attacks=attacks,
+            classes=classes,
+            control=control,
+        )

@@ -1,0 +1,128 @@
+"""A run's folder, and the work units stored in it."""
+
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import torch
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from mia_eval.data.pixels import write_image
+from mia_eval.report.findings import Report
+from mia_eval.support.errors import InputError
+from mia_eval.support.files import digest, replacing
+from mia_eval.support.host import Host
+from mia_eval.support.tensors import Tensors
+
+FORMAT = 1
+_MARK = "README.txt"
+_NOTICE = (
+    f"mia-eval run folder, format {FORMAT}\n\n"
+    "This folder holds private images and reconstructions of them, so only its owner can read it.\n"
+    "For a copy that can be shared: mia-eval report THIS_FOLDER --redact --out COPY\n"
+)
+_PUBLISHED = ("images", "profile.yaml", "report.md", "report.html", "report.json")
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A finished piece of work, with the time that it first took."""
+
+    key: str
+    tensors: Tensors
+    seconds: float
+
+
+def check_folder(path: Path) -> None:
+    """Refuse a place where an audit would write among someone else's files."""
+    if not path.exists():
+        return
+    mark = path / _MARK
+    is_ours = mark.is_file() and mark.read_bytes().startswith(b"mia-eval run folder")
+    if not path.is_dir() or not (is_ours or not any(path.iterdir())):
+        raise InputError(f"{path} already exists, and is not an audit's folder.", "Give --out a new or empty folder.")
+
+
+@dataclass(frozen=True)
+class RunStore:
+    path: Path
+    host: Host
+    seed: int
+
+    @classmethod
+    @contextmanager
+    def open(cls, path: Path, host: Host, seed: int) -> Iterator["RunStore"]:
+        check_folder(path)
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            path.chmod(0o700)
+            (path / _MARK).write_text(_NOTICE)
+            lock = FileLock(path / ".lock", mode=0o600).acquire(blocking=False)
+        except Timeout:
+            raise InputError(f"Another audit is running in {path}.", "Wait for it, or give another --out.") from None
+        except OSError as error:
+            raise InputError(f"{path} cannot be written: {error.strerror}.", "Give another --out.") from None
+        store = cls(path, host, seed)
+        with lock:
+            shutil.rmtree(store.draft, ignore_errors=True)
+            yield store
+
+    @property
+    def draft(self) -> Path:
+        """Where the report grows, so that an audit that fails leaves an earlier one whole."""
+        return self.path / ".draft"
+
+    def unit(self, determinants: object, work: Callable[[], Tensors]) -> Unit:
+        """Do the work, unless its result is stored. `determinants` must cover all that the result depends on."""
+        key = digest(FORMAT, determinants, self.seed, self.host.device.type, str(torch.__version__))
+        path = self.path / "units" / f"{key}.safetensors"
+        stored = None
+        with suppress(OSError, SafetensorError):  # absent or torn
+            stored = load(path.read_bytes())
+        if stored is None:
+            started = time.perf_counter()
+            with torch.random.fork_rng():  # for models and plugins that draw from torch's own generator
+                torch.manual_seed(self.seed)
+                stored = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in work().items()}
+            stored["/seconds"] = torch.tensor(time.perf_counter() - started)
+            with replacing(path) as scratch:
+                scratch.write_bytes(save(stored))
+        seconds = float(stored.pop("/seconds"))
+        return Unit(key, stored, seconds)
+
+    def picture(self, name: str, image: Tensor) -> str:
+        """Save an image for the report, and return its path there."""
+        relative = f"images/{name}.png"
+        with replacing(self.draft / relative) as scratch:
+            write_image(image, scratch)
+        return relative
+
+    def publish(self, audit_id: str) -> Path | None:
+        """Put the draft in place. Another audit's report is moved aside, and its new place is returned."""
+        shelf = None
+        if (self.path / "report.json").exists() and self._published_id() != audit_id:
+            shelf = next(place for n in count(1) if not (place := self.path / "earlier" / str(n)).exists())
+            shelf.mkdir(parents=True)
+            for name in _PUBLISHED:
+                with suppress(FileNotFoundError):
+                    (self.path / name).rename(shelf / name)
+        for name in _PUBLISHED:  # report.json comes last, and so marks a finished run
+            source = self.draft / name
+            for file in source.rglob("*.png") if name == "images" else [source]:
+                place = self.path / file.relative_to(self.draft)
+                place.parent.mkdir(parents=True, exist_ok=True)
+                file.replace(place)
+        shutil.rmtree(self.draft)
+        return shelf
+
+    def _published_id(self) -> str | None:
+        with suppress(InputError):
+            return Report.read(self.path).provenance.audit_id
+        return None

@@ -1,0 +1,1 @@
+"""Similarity, alignment, statistics and grades."""

@@ -1,0 +1,1 @@
+"""Audit profiles: their schema, inheritance and overrides. Nothing here imports torch."""

@@ -1,0 +1,133 @@
+"""What a profile may say. A plugin's own options are checked when the plugin is loaded."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from mia_eval.support.options import Options
+
+
+def _choice(value: Any) -> Any:
+    if isinstance(value, str):
+        return {"name": value}
+    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+        raise ValueError(f"expected a plugin's name, or {{name: ..., option: ...}}, but got {value!r:.80}.")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _names(value: Any) -> Any:
+    """YAML reads the module `0`, or `1` in a list of class names, as a number."""
+    if any(isinstance(name, bool | float) or name is None for name in _listed(value)):
+        raise ValueError(f"expected names, but got {value!r:.80}. Put quotes around each name.")
+    return [str(name) if isinstance(name, int) else name for name in _listed(value)]
+
+
+def _per_channel(value: Any) -> Any:
+    return _listed(value) * 3 if len(_listed(value)) == 1 else value
+
+
+def _distinct(values: list[Any]) -> list[Any]:
+    if repeated := [value for index, value in enumerate(values) if value in values[:index]]:
+        raise ValueError(f"{repeated[0]!r} is listed twice. Remove one.")
+    return values
+
+
+def _classes(value: Any) -> Any:
+    if isinstance(value, str) and value.isdecimal():
+        value = int(value)
+    counted = type(value) is int and value > 0
+    listed = isinstance(value, list) and value and all(type(item) in (int, str) for item in value)
+    if not (counted or listed or value == "all"):
+        raise ValueError(f"expected a count, a list of class indices or names, or 'all', but got {value!r:.80}.")
+    return value
+
+
+Choice = Annotated[dict[str, Any], BeforeValidator(_choice)]
+Choices = Annotated[list[Choice], BeforeValidator(_listed), Field(min_length=1), AfterValidator(_distinct)]
+Names = Annotated[list[str], BeforeValidator(_names)]
+Size = Annotated[int, Field(ge=8, le=2048)]
+Mean = Annotated[tuple[float, float, float], BeforeValidator(_per_channel)]
+Std = Annotated[tuple[PositiveFloat, PositiveFloat, PositiveFloat], BeforeValidator(_per_channel)]
+
+
+class Assumed(Options):
+    size: Size = 224
+    mean: Mean = (0.5, 0.5, 0.5)
+    std: Std = (0.5, 0.5, 0.5)
+
+
+class ModelOptions(Options):
+    arch: str | None = None
+    size: Size | None = None
+    mean: Mean | None = None
+    std: Std | None = None
+    crop: Annotated[float, Field(gt=0, le=1)] | None = None
+    assume: Assumed = Assumed()
+
+
+class DataOptions(Options):
+    classes_are: Literal["people", "categories"] = "people"
+    class_names: Annotated[
+        str | list[str] | None, BeforeValidator(lambda value: _names(value) if isinstance(value, list) else value)
+    ] = None
+
+
+class InversionOptions(Options):
+    classes: Annotated[int | list[int | str] | Literal["all"], BeforeValidator(_classes)] = 100
+    attacks: Choices
+    defense: Choice | None = None
+    framing: Literal["search", "fixed"] = "search"
+    control_minutes: PositiveFloat = 15.0
+
+
+class PaperOptions(Options):
+    """The judge behind each of the papers' metrics. Without one, that metric is left out."""
+
+    accuracy: Choice | None = None
+    face_distance: Choice | None = None
+    distribution: Choice | None = None
+
+
+class ReconstructionOptions(Options):
+    splits: Annotated[
+        Literal["auto"] | list[str], BeforeValidator(lambda value: value if value == "auto" else _names(value))
+    ] = "auto"
+    deployed: Names = Field(default_factory=list)
+    images: PositiveInt = 40
+    lpips: bool | str = True
+    attacks: Choices
+    defense: Choice | None = None
+
+
+class AlignmentOptions(Options):
+    samples: PositiveInt = 32
+    points: Annotated[int, Field(ge=2, le=9)] = 5
+    smoothers: Annotated[list[Choice], BeforeValidator(_listed)] = Field(default_factory=list)
+
+
+class Thresholds(Options):
+    """These may be made stricter, so that more counts as a leak, and never looser."""
+
+    p_value: Annotated[float, Field(ge=0.01, le=0.2)] = 0.01
+    high: Annotated[float, Field(gt=0, le=20)] = 20.0
+    low: Annotated[float, Field(gt=0, le=15)] = 15.0
+    fewest: Annotated[int, Field(ge=40)] = 40
+
+
+class Profile(Options):
+    description: str = ""
+    seed: NonNegativeInt = 0
+    model: ModelOptions = ModelOptions()
+    data: DataOptions = DataOptions()
+    prior: Choices
+    judge: Choices
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    inversion: InversionOptions | None = None
+    reconstruction: ReconstructionOptions | None = None
+    alignment: AlignmentOptions | None = None
+    papers: PaperOptions | None = PaperOptions()
+    thresholds: Thresholds = Thresholds()

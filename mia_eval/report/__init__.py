@@ -1,0 +1,1 @@
+"""Findings, and their rendering as HTML and Markdown."""

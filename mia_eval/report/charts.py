@@ -1,0 +1,87 @@
+"""The report's two charts."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from mia_eval.report.findings import AlignmentResult, ReconstructionResult, Report
+from mia_eval.support.files import replacing
+
+_GREY = "#666666"
+_MARKERS = "os^Dv"
+
+
+def write_charts(report: Report, folder: Path) -> dict[str, str]:
+    """Returns each chart's path within the folder."""
+    figures = {}
+    if report.reconstruction and report.reconstruction.splits:
+        figures["depth"] = _by_depth(report.reconstruction)
+    if report.alignment and report.alignment.score is not None:
+        figures["alignment"] = _along_attack(report.alignment)
+    paths = {name: f"images/charts/{name}.png" for name in figures}
+    for name, figure in figures.items():
+        with replacing(folder / paths[name]) as scratch:
+            figure.savefig(scratch, format="png", dpi=150, metadata={"Software": None})
+    return paths
+
+
+def _by_depth(result: ReconstructionResult) -> Figure:
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    quality, matched = figure.subplots(1, 2)
+    labels = dict.fromkeys(attack.label for split in result.splits for attack in split.attacks)
+    for number, label in enumerate(labels):
+        found = [(at, one) for at, split in enumerate(result.splits) for one in split.attacks if one.label == label]
+        places = [at for at, _ in found]
+        _line(quality, number, label, places, [one.ssim for _, one in found], [one.ssim_interval for _, one in found])
+        _line(matched, number, label, places, [one.score for _, one in found], [one.interval for _, one in found])
+    quality.axhline(result.floor_ssim, color=_GREY, linestyle=":", label="no information")
+    for axes, title, top in (
+        (quality, "Likeness to the input (SSIM)", 1),
+        (matched, "Picked from a line-up (score)", 100),
+    ):
+        axes.set_xticks(range(len(result.splits)), [_literal(split.split) for split in result.splits], rotation=20)
+        _finish(axes, title, "Split point, from shallow to deep", top)
+    quality.legend(frameon=False)
+    return figure
+
+
+def _along_attack(result: AlignmentResult) -> Figure:
+    figure = Figure(figsize=(8, 3), layout="constrained")
+    axes, done = figure.subplots(), [point.done for point in result.course]
+    series = {"raw": [point.score for point in result.course]}
+    series |= {name: [point.smoothed.get(name) for point in result.course] for name in result.smoothed}
+    for number, (label, scores) in enumerate(series.items()):
+        _line(axes, number, label, done, [float("nan") if score is None else score for score in scores], [])
+    axes.axhline(result.chance, color=_GREY, linestyle=":", label="a random direction")
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    _finish(axes, "Share of the gradient along the prior", "Progress of the attack", 1.15 * axes.get_ylim()[1])
+    axes.legend(frameon=False, ncols=4, loc="lower center")
+    return figure
+
+
+def _line(
+    axes: Axes,
+    number: int,
+    label: str,
+    places: Sequence[float],
+    values: Sequence[float],
+    intervals: Sequence[tuple[float, float] | None],
+) -> None:
+    (line,) = axes.plot(places, values, marker=_MARKERS[number % len(_MARKERS)], label=_literal(label), clip_on=False)
+    for place, interval in zip(places, intervals, strict=False):
+        if interval:
+            axes.vlines(place + 0.03 * number, *interval, color=line.get_color(), alpha=0.4)
+
+
+def _finish(axes: Axes, title: str, across: str, top: float) -> None:
+    axes.set(xlabel=across, ylim=(0, top))
+    axes.set_title(title, loc="left", fontsize=11)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _literal(text: str) -> str:
+    """matplotlib reads text between dollar signs as mathematics."""
+    return text.replace("$", r"\$")

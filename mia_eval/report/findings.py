@@ -1,0 +1,265 @@
+"""The shape of `report.json`. A figure that could not be measured is None."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from mia_eval.measure.grades import Grade
+from mia_eval.support.errors import InputError
+from mia_eval.support.options import explain
+
+FORMAT = 1
+
+
+Interval = tuple[float, float]
+Picture = Annotated[str, Field(pattern=r"^images(/[A-Za-z0-9_-]+)+\.png$")]
+
+
+class Finding(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Verdict(Finding):
+    grade: Grade
+    reasons: list[str]
+    next_steps: list[str]
+
+
+class ModelInfo(Finding):
+    name: str
+    sha256: str
+    arch: str
+    classes: int
+    size: int
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+    crop: float | None
+    preprocessing: Literal["measured", "stated", "stored", "assumed"]
+    class_order: str | None
+    accuracy: float | None
+    accuracy_on: Literal["holdout", "private"] | None
+    defense: str | None
+    splits: list[str]
+
+
+class InversionAttackResult(Finding):
+    name: str
+    label: str
+    access: Literal["weights", "scores", "labels"]
+    prior: str
+    seconds: float
+    queries: int
+    rank1: float | None = None
+    rank5: float | None = None
+    score: float | None = None
+    interval: Interval | None = None
+
+
+class ClassResult(Finding):
+    """`similarity` and `p_value` are the worst case over attacks. The p-value allows for testing everyone."""
+
+    index: int
+    name: str
+    image: Picture | None
+    real: Picture | None = None
+    baseline: Picture | None = None
+    rank: int | None = None
+    similarity: float | None = None
+    p_value: float | None = None
+
+
+class PaperMetric(Finding):
+    name: str
+    attack: str | None
+    value: float | None
+    detail: str
+
+
+class Control(Finding):
+    source: Literal["given", "trained"]
+    sha256: str
+    grade: Grade | None
+    score: float
+    p_value: float
+
+
+class Graded(Finding):
+    grade: Grade
+    reasons: list[str]
+    next_steps: list[str]
+    score: float | None = None
+    interval: Interval | None = None
+    p_value: float | None = None
+    best: str | None = None
+
+
+class InversionResult(Graded):
+    test: Literal["identification", "memorisation"] | None
+    rank1: float | None = None
+    rank5: float | None = None
+    chance: float | None = None
+    candidates: int | None = None
+    judge: str | None = None
+    precision: str
+    framing: dict[str, float]
+    baseline: str | None
+    attacks: list[InversionAttackResult]
+    classes: list[ClassResult]
+    control: Control | None = None
+    papers: list[PaperMetric] = []
+
+
+class Pair(Finding):
+    input: Picture | None
+    image: Picture | None
+    ssim: float
+    rank: int
+
+
+class ReconstructionAttackResult(Finding):
+    name: str
+    label: str
+    ssim: float
+    ssim_interval: Interval | None
+    psnr: float
+    mse: float
+    lpips: float | None
+    rank1: float
+    score: float
+    interval: Interval
+    seconds: float
+    queries: int
+    pairs: list[Pair]
+
+
+class SplitResult(Graded):
+    split: str
+    deployed: bool
+    shape: list[int]
+    precision: str
+    attacks: list[ReconstructionAttackResult]
+
+
+class ReconstructionResult(Finding):
+    grade: Grade | None
+    inputs: Literal["holdout", "private", "public", "samples"]
+    matched_to: Literal["other photographs", "inputs"]
+    candidates: int
+    judge: str | None
+    floor_ssim: float
+    thumbnail_ssim: float
+    splits: list[SplitResult]
+
+
+class AlignmentPoint(Finding):
+    done: float
+    score: float | None
+    smoothed: dict[str, float | None]
+
+
+class AlignmentResult(Finding):
+    score: float | None
+    interval: Interval | None
+    chance: float
+    smoothed: dict[str, float | None]
+    smoothed_intervals: dict[str, Interval | None]
+    prior: str
+    k: int
+    d: int
+    samples: int
+    attack: str | None
+    course: list[AlignmentPoint]
+    pictures: dict[str, Picture]
+
+
+class Check(Finding):
+    """`detail` never names a class or a file. Those go in `particulars`, which a redacted report drops."""
+
+    name: str
+    status: Literal["passed", "failed", "skipped"]
+    detail: str
+    cure: str | None = None
+    particulars: str | None = None
+
+
+class Fallback(Finding):
+    kind: str
+    wanted: str
+    used: str
+    reason: str
+
+
+class WeightsUsed(Finding):
+    role: str
+    source: str
+    licence: str
+    sha256: str
+
+
+class PluginUsed(Finding):
+    kind: str
+    name: str
+    package: str
+    version: str
+
+
+class DataUsed(Finding):
+    role: str
+    name: str
+    images: int
+    sha256: str
+
+
+class Provenance(Finding):
+    audit_id: str
+    created: str
+    seconds: float
+    device: str
+    seed: int
+    profile_name: str
+    based_on: str | None
+    departures: list[str]
+    cpu_budget: list[str]
+    profile: dict[str, Any]
+    versions: dict[str, str]
+    plugins: list[PluginUsed]
+    weights: list[WeightsUsed]
+    data: list[DataUsed]
+
+
+class Report(Finding):
+    """An audit's findings. `folder` is where its files are, and is not one of them."""
+
+    format: Literal[1] = 1
+    redacted: bool = False
+    verdict: Verdict
+    model: ModelInfo
+    inversion: InversionResult | None
+    reconstruction: ReconstructionResult | None
+    alignment: AlignmentResult | None
+    checks: list[Check]
+    fallbacks: list[Fallback]
+    notes: list[str]
+    provenance: Provenance
+    folder: Path = Field(Path(), exclude=True)
+
+    @classmethod
+    def read(cls, folder: str | Path) -> "Report":
+        """Open a finished run's folder."""
+        path = Path(folder).expanduser() / "report.json"
+        cure = "Give the folder of a finished audit."
+        try:
+            stored = json.loads(path.read_bytes())
+            if stored["format"] != FORMAT:
+                raise InputError(
+                    f"{path} is in format {stored['format']}, and this reads {FORMAT}.", "Upgrade mia-eval."
+                )
+            return cls.model_validate({**stored, "folder": path.parent})
+        except ValidationError as error:
+            raise explain(error, str(path)) from None
+        except OSError as error:
+            raise InputError(f"{path} cannot be read: {error.strerror}.", cure) from None
+        except (ValueError, LookupError, TypeError):
+            raise InputError(f"{path} is not a whole mia-eval report.", cure) from None

@@ -1,0 +1,43 @@
+"""All that a plugin needs. The built-in plugins import nothing else from the engine."""
+
+from mia_eval import hookimpl
+from mia_eval.contracts.attacks import (
+    Artefact,
+    GradientAttack,
+    Inversion,
+    InversionAttack,
+    InversionContext,
+    ReconstructionAttack,
+    ReconstructionContext,
+    SmootherOption,
+)
+from mia_eval.contracts.base import Plugin
+from mia_eval.contracts.defenses import Batch, Defense, FeatureLoss, Training
+from mia_eval.contracts.framing import FramedPrior
+from mia_eval.contracts.judges import Judge, JudgeContext, JudgePlugin
+from mia_eval.contracts.priors import Prior, PriorPlugin
+from mia_eval.contracts.registry import manager as plugin_manager
+from mia_eval.contracts.smoothers import Smoother
+from mia_eval.data.pixels import resize
+from mia_eval.data.sets import ImageSet, load_photos
+from mia_eval.search.descent import Descent, ImageLoss, Stage, Step
+from mia_eval.search.evolution import Evolution, Strategy, evolve, take_best
+from mia_eval.search.streams import Streams
+from mia_eval.search.views import random_views
+from mia_eval.support.batches import in_batches, map_batches
+from mia_eval.support.console import progress
+from mia_eval.support.errors import InputError, Unavailable
+from mia_eval.support.files import existing_file, package_folder
+from mia_eval.support.host import Host, Weights
+from mia_eval.support.tensors import Tensors, read_weights
+from mia_eval.target.access import Access, ClientView, TargetView
+
+__all__ = [
+    "Access", "Artefact", "Batch", "ClientView", "Defense", "Descent", "Evolution", "FeatureLoss", "FramedPrior",
+    "GradientAttack", "Host", "ImageLoss", "ImageSet", "InputError", "Inversion", "InversionAttack",
+    "InversionContext", "Judge", "JudgeContext", "JudgePlugin", "Plugin", "Prior", "PriorPlugin", "ReconstructionAttack",
+    "ReconstructionContext", "Smoother", "SmootherOption", "Stage", "Step", "Strategy", "Streams", "TargetView",
+    "Tensors", "Training", "Unavailable", "Weights", "evolve", "existing_file", "hookimpl", "in_batches",
+    "load_photos", "map_batches", "package_folder", "plugin_manager", "progress", "random_views", "read_weights",
+    "resize", "take_best",
+]  # fmt: skip

@@ -1,0 +1,1 @@
+"""The two search drivers, and the batching and randomness that they share."""

@@ -1,0 +1,63 @@
+"""Batches that fit themselves to memory."""
+
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+# A CPU is fastest while a batch stays near its cache, whatever memory it has. A GPU wants all that fits.
+_CPU_BYTES = 160 << 20
+_MPS_BYTES = 2 << 30
+_SHARE_OF_GPU = 0.2
+_LARGEST = 1024
+
+
+def fit_batch(function: Callable[[Tensor], Tensor], example: Tensor) -> int:
+    """How many samples like this batch of one can go through `function` and back at once."""
+    saved: dict[int, int] = {}
+
+    def weigh(tensor: Tensor) -> Tensor:
+        if tensor.requires_grad:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(weigh, lambda tensor: tensor):
+        output = function(example.detach().clone().requires_grad_())
+    each = sum(saved.values()) + example.nbytes + output.nbytes
+    device = example.device
+    if device.type == "cuda":  # the total, not what is free, so that the same card gives the same plan
+        budget = int(torch.cuda.get_device_properties(device).total_memory * _SHARE_OF_GPU)
+    else:
+        budget = _CPU_BYTES if device.type == "cpu" else _MPS_BYTES
+    return max(1, min(_LARGEST, budget // each))
+
+
+def in_batches(work: Callable[[slice], T], count: int, batch: int) -> Iterator[T]:
+    """Do `work` on even slices of `count` items. A slice that runs out of memory is done again in halves."""
+    start = 0
+    while start < count:
+        slices_left = -((start - count) // batch)
+        size = -((start - count) // slices_left)
+        try:
+            result = work(slice(start, start + size))
+        except RuntimeError as error:
+            if size == 1 or not _is_out_of_memory(error):
+                raise
+            batch = size // 2
+            continue
+        start += size
+        yield result
+
+
+def map_batches(function: Callable[[Tensor], Tensor], inputs: Tensor, batch: int) -> Tensor:
+    return torch.cat(list(in_batches(lambda part: function(inputs[part]), len(inputs), batch)))
+
+
+def _is_out_of_memory(error: RuntimeError) -> bool:
+    """Only CUDA has an exception for this. MPS and the CPU say so in words."""
+    return isinstance(error, torch.OutOfMemoryError) or any(
+        words in str(error) for words in ("out of memory", "can't allocate memory")
+    )

@@ -1,0 +1,150 @@
+"""What an attack may see of the target. Views prevent mistakes and count queries; they are no sandbox."""
+
+from collections.abc import Callable, Set
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+import torch
+from torch import Tensor
+
+from mia_eval.support.batches import map_batches
+from mia_eval.support.errors import InputError
+from mia_eval.target.classifier import Classifier, log_probabilities
+from mia_eval.target.tuning import Tuned
+from mia_eval.target.unmasking import Unmasked
+
+
+class Access(StrEnum):
+    LABELS = "labels"
+    SCORES = "scores"
+    GRADIENTS = "gradients"
+    FEATURES = "features"
+    WEIGHTS = "weights"
+    CLIENT_QUERIES = "client queries"
+    CLIENT_GRADIENTS = "client gradients"
+    SERVER = "server"
+
+
+WHITE_BOX = frozenset({Access.GRADIENTS, Access.FEATURES, Access.WEIGHTS})
+
+
+class AccessError(RuntimeError):
+    """An attack reached for something that it did not declare."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """The forms of the audited model that inversion uses."""
+
+    original: Classifier
+    served: Classifier
+    unmasked: Unmasked
+    tuned: Tuned
+    classes: int
+    batch: int
+
+
+class _View:
+    def __init__(self, access: Set[Access], batch: int) -> None:
+        self.access = frozenset(access)
+        self.batch = batch
+        self.queries = 0
+
+    def _spend(self, access: Access, images: int) -> None:
+        if access not in self.access:
+            raise AccessError(f"This needs Access.{access.name}, which the attack's `access` does not declare.")
+        self.queries += images
+
+
+class TargetView(_View):
+    """The classifier, as an inversion attack sees it. Images are float N×3×H×W in [0, 1]."""
+
+    def __init__(self, target: Target, access: Set[Access], defend: Callable[[Tensor], Tensor] | None = None) -> None:
+        super().__init__(access, target.batch)
+        self.classes = target.classes
+        self.size = target.original.preprocessing.size
+        self.has_features = target.tuned.fast.tap is not None
+        self._target = target
+        self._defend = defend
+
+    def labels(self, images: Tensor) -> Tensor:
+        self._spend(Access.LABELS, len(images))
+        return self._answer(images).argmax(1)
+
+    def scores(self, images: Tensor) -> Tensor:
+        """The served log-probabilities, in float32 and with no gradient."""
+        self._spend(Access.SCORES, len(images))
+        return self._answer(images)
+
+    def logits(self, images: Tensor) -> Tensor:
+        """Differentiable logits at the audit's precision, for up to `batch` images."""
+        self._spend(Access.GRADIENTS, len(images))
+        return self._target.unmasked.logits(self._target.tuned.fast(images))
+
+    def features_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """As `logits`, with the input of the last layer."""
+        self._spend(Access.FEATURES, len(images))
+        inputs, outputs = self._target.tuned.fast.read(images)
+        if not self.has_features:
+            raise InputError(
+                "No last layer was found in this model, so its features cannot be read.", "Use another loss."
+            )
+        return inputs[0].flatten(1).float(), self._target.unmasked.logits(outputs)
+
+    def model(self) -> Classifier:
+        """A float32 copy of the model as it was given, with its preprocessing. Its use is not counted."""
+        self._spend(Access.WEIGHTS, 0)
+        return replace(self._target.original, network=deepcopy(self._target.original.network))
+
+    @torch.no_grad()
+    def _answer(self, images: Tensor) -> Tensor:
+        if self.access & WHITE_BOX:  # someone who holds the weights need not accept what is served
+            logits = self._target.unmasked.logits(map_batches(self._target.tuned.exact, images, self.batch))
+            return logits.log_softmax(1)
+        scores = log_probabilities(map_batches(self._target.served, images, self.batch))
+        return self._defend(scores) if self._defend else scores
+
+
+@dataclass(frozen=True)
+class Client:
+    """The model up to a split point."""
+
+    original: Classifier
+    tuned: Tuned
+    batch: int
+
+    @torch.no_grad()
+    def send(self, images: Tensor) -> Tensor:
+        return map_batches(self.tuned.exact, images, self.batch).contiguous()
+
+
+class ClientView(_View):
+    """The layers before a split point, as a reconstruction attack sees them."""
+
+    def __init__(self, client: Client, access: Set[Access], defend: Callable[[Tensor], Tensor] | None = None) -> None:
+        super().__init__(access, client.batch)
+        self.size = client.original.preprocessing.size
+        self._client = client
+        self._defend = defend
+
+    def query(self, images: Tensor) -> Tensor:
+        """What the client would send, defense included, in float32 and with no gradient."""
+        self._spend(Access.CLIENT_QUERIES, len(images))
+        features = self._client.send(images)
+        return self._defend(features) if self._defend else features
+
+    def features(self, images: Tensor) -> Tensor:
+        """The differentiable features before any defense, for up to `batch` images."""
+        self._spend(Access.CLIENT_GRADIENTS, len(images))
+        return self._client.tuned.fast(images)
+
+    @torch.no_grad()
+    def server(self, features: Tensor) -> Tensor:
+        """The log-probabilities that the layers after the split give for these features."""
+        self._spend(Access.SERVER, 0)
+        whole = self._client.original
+        pending = [features.clone()]
+        split = whole.network.get_submodule(str(whole.tap))
+        with split.register_forward_hook(lambda *_: pending.pop() if pending else None):
+            return log_probabilities(whole.at(None)(features.new_zeros(len(features), 3, self.size, self.size)))

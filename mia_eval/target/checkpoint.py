@@ -1,0 +1,110 @@
+"""Model files: reading a user's, and writing our own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from mia_eval.profile.schema import Mean, Size, Std
+from mia_eval.support.errors import InputError, gist, some
+from mia_eval.support.files import replacing
+from mia_eval.support.options import Options
+from mia_eval.support.tensors import CarriesCode, Tensors, read_weights
+
+FORMAT = 1
+_WHAT = "a classifier's weights, as saved by torch.save(model.state_dict(), path)"
+_NESTS = ("state_dict", "model_state_dict", "model")
+_PREFIXES = ("module.", "_orig_mod.", "model.")
+
+
+class ModelCard(Options):
+    """What a model saved by `mia-eval train` says about itself."""
+
+    format: Literal[1] = 1
+    arch: str
+    size: Size
+    mean: Mean
+    std: Std
+    class_names: list[str]
+    defense: dict[str, Any] | None = None
+    recipe: dict[str, Any]
+    accuracy: float | None = None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    contents: Tensors | nn.Module
+    card: ModelCard | None = None
+
+
+def save_checkpoint(path: Path, network: nn.Module, card: ModelCard) -> None:
+    weights = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        torch.save({"mia_eval": card.model_dump(mode="json"), "state_dict": weights}, file)
+
+
+def read_checkpoint(path: Path, *, trust: bool = False) -> Checkpoint:
+    try:
+        stored = read_weights(path, _WHAT)
+    except CarriesCode as refusal:
+        if not trust:
+            raise InputError(
+                refusal.cause,
+                "Save the weights alone with torch.save(model.state_dict(), path).",
+                "Or, if you trust the file as you would a program, add --trust-model.",
+            ) from None
+        stored = _unpickle(path)
+    card = _card(stored, path)
+    while isinstance(stored, Mapping) and (nest := next((key for key in _NESTS if _holds_model(stored, key)), None)):
+        stored = stored[nest]
+    if isinstance(stored, nn.Module):
+        return Checkpoint(stored)
+    if not _is_state_dict(stored):
+        found = f"the keys {some(stored)}" if isinstance(stored, Mapping) and stored else f"a {type(stored).__name__}"
+        raise InputError(f"{path} is not a model: it holds {found}.", f"Give the path of {_WHAT}.")
+    if broken := [name for name, tensor in stored.items() if not tensor.isfinite().all()]:
+        raise InputError(
+            f"{path} has NaN or infinite weights, in {some(broken)}.",
+            "Its training diverged. Give an earlier checkpoint.",
+        )
+    return Checkpoint(_without_prefixes(dict(stored)), card)
+
+
+def _holds_model(stored: Mapping[str, Any], key: str) -> bool:
+    return isinstance(stored.get(key), Mapping | nn.Module)
+
+
+def _is_state_dict(stored: object) -> bool:
+    if not isinstance(stored, Mapping) or not stored:
+        return False
+    return all(isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in stored.items())
+
+
+def _without_prefixes(weights: Tensors) -> Tensors:
+    while prefix := next((start for start in _PREFIXES if all(name.startswith(start) for name in weights)), None):
+        weights = {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
+    return weights
+
+
+def _card(stored: object, path: Path) -> ModelCard | None:
+    if not (isinstance(stored, Mapping) and isinstance(card := stored.get("mia_eval"), Mapping)):
+        return None
+    if card.get("format") != FORMAT:
+        raise InputError(
+            f"{path} is in model format {card.get('format')}, and this mia-eval reads format {FORMAT}.",
+            "Upgrade mia-eval.",
+        )
+    return ModelCard.parse(card, str(path))
+
+
+def _unpickle(path: Path) -> Any:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=False)
+    except Exception as error:  # the file's own code is running
+        raise InputError(
+            f"{path} could not be loaded: {gist(error)}.",
+            "Make the code that defines the model importable (PYTHONPATH), or pass the module to mia_eval.audit().",
+        ) from None

@@ -1,0 +1,113 @@
+"""Faster copies of a classifier. Each is kept only if it agrees with the original, which is never changed."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn import functional as F
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+from mia_eval.target.classifier import Classifier
+
+# The largest relative error of the outputs, and the least mean cosine between the input gradients.
+_EXACT = (1e-3, 0.999)
+_BFLOAT16 = (0.05, 0.9)
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """`exact` is float32, and answers queries. `fast` gives gradients."""
+
+    exact: Classifier
+    fast: Classifier
+
+    @property
+    def precision(self) -> str:
+        return str(self.fast.dtype).removeprefix("torch.")
+
+
+class _InFloat32(nn.Module):
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.inner(features.float())
+
+
+def tune(classifier: Classifier, probe: Tensor, *, bfloat16: bool, tap_is_head: bool = False) -> Tuned:
+    """Fold BatchNorm, go channels-last and, if asked, drop to bfloat16. `probe` holds a few public images."""
+    reference = _behaviour(classifier, probe)
+
+    def tried(base: Classifier, change: Callable[[Classifier], Classifier], limits: tuple[float, float]) -> Classifier:
+        with suppress(Exception):  # any network may refuse to be traced, reordered or cast
+            changed = change(replace(base, network=deepcopy(base.network)))
+            if _agree(_behaviour(changed, probe), reference, *limits):
+                return changed
+        return base
+
+    exact = tried(tried(classifier, _folded, _EXACT), _channels_last, _EXACT)
+    if not bfloat16 or classifier.tap is None:  # with no known head, none could be kept in float32
+        return Tuned(exact, exact)
+    return Tuned(exact, tried(exact, lambda copy: _halved(copy, tap_is_head), _BFLOAT16))
+
+
+def _folded(classifier: Classifier) -> Classifier:
+    network, tap = classifier.network, classifier.tap
+    calls = [node for node in fx.Tracer().trace(deepcopy(network)).nodes if node.op == "call_module"]
+    uses = Counter(node.target for node in calls)
+    for node in calls:
+        source = node.args[0] if node.args else None
+        if not (isinstance(source, fx.Node) and source.op == "call_module" and len(source.users) == 1):
+            continue
+        names = str(source.target), str(node.target)
+        convolution, norm = map(network.get_submodule, names)
+        inside_tap = [tap is not None and f"{name}.".startswith(f"{tap}.") for name in names]
+        if (
+            type(convolution) is nn.Conv2d
+            and type(norm) is nn.BatchNorm2d
+            and norm.running_var is not None
+            and uses[names[0]] == uses[names[1]] == 1
+            and inside_tap != [True, False]  # the cut lies between the two
+        ):
+            network.set_submodule(names[0], fuse_conv_bn_eval(convolution, norm))
+            network.set_submodule(names[1], nn.Identity())
+    network.requires_grad_(False)
+    return classifier
+
+
+def _channels_last(classifier: Classifier) -> Classifier:
+    for module in classifier.network.modules():
+        if isinstance(module, nn.Conv2d):
+            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
+    return replace(classifier, layout=torch.channels_last)
+
+
+def _halved(classifier: Classifier, tap_is_head: bool) -> Classifier:
+    network, tap = classifier.network, str(classifier.tap)
+    head = deepcopy(network.get_submodule(tap)) if tap_is_head else None
+    network.to(torch.bfloat16)
+    if head is not None:
+        network.set_submodule(tap, _InFloat32(head))
+    return replace(classifier, dtype=torch.bfloat16)
+
+
+def _behaviour(classifier: Classifier, probe: Tensor) -> tuple[Tensor, Tensor]:
+    images = probe.clone().requires_grad_()
+    with torch.enable_grad():
+        outputs = classifier(images)
+        if not outputs.requires_grad:
+            return outputs, torch.zeros_like(probe)
+        direction = torch.randn(outputs.shape, generator=torch.Generator().manual_seed(0)).to(outputs.device)
+        return outputs.detach(), torch.autograd.grad(outputs, images, direction)[0]
+
+
+def _agree(changed: tuple[Tensor, Tensor], reference: tuple[Tensor, Tensor], error: float, cosine: float) -> bool:
+    # Measured against the spread, since a large common shift of the logits would hide any error.
+    outputs_agree = (changed[0] - reference[0]).norm() <= error * (reference[0] - reference[0].mean()).norm()
+    gradients = (F.normalize(side[1].flatten(1), eps=1e-30) for side in (changed, reference))
+    return bool(outputs_agree and torch.mul(*gradients).sum(1).mean() >= cosine)

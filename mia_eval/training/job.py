@@ -1,0 +1,110 @@
+"""`mia-eval train`: from a folder of images to a model file that describes itself."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import nn
+
+from mia_eval.contracts.defenses import Defense
+from mia_eval.contracts.registry import create
+from mia_eval.data.sets import ImageSet, Photo, load_photos
+from mia_eval.profile.overrides import Overrides, apply_overrides, parse_overrides
+from mia_eval.profile.schema import Choice, Mean, Size, Std
+from mia_eval.support.errors import InputError, some
+from mia_eval.support.files import StrPath, existing_file, new_file
+from mia_eval.support.host import Host
+from mia_eval.target.architectures import build, head_name, load_network
+from mia_eval.target.checkpoint import ModelCard, read_checkpoint, save_checkpoint
+from mia_eval.target.classifier import Classifier, Preprocessing
+from mia_eval.target.detection import measure, takes
+from mia_eval.training.loop import Examples, Recipe, fit
+
+
+class Job(Recipe):
+    arch: str
+    size: Size
+    mean: Mean = (0.5, 0.5, 0.5)
+    std: Std = (0.5, 0.5, 0.5)
+    init: str | None = None
+    defense: Choice | None = None
+
+
+def train(
+    data: StrPath,
+    out: StrPath,
+    *,
+    arch: str = "resnet18",
+    size: int = 64,
+    defense: str | Mapping[str, object] | None = None,
+    holdout: StrPath | None = None,
+    public: StrPath | None = None,
+    set: Overrides = (),
+    seed: int = 0,
+    device: str | None = None,
+) -> ModelCard:
+    """Train a torchvision classifier on one folder a class, and save it with its preprocessing and class names."""
+    given = {"arch": arch, "size": size, "defense": defense, "seed": seed}
+    job = Job.parse(apply_overrides(given, parse_overrides(set)), "train")
+    plugin = create(Defense, job.defense, "defense") if job.defense else None
+    if plugin and not plugin.overrides("loss", "training_step"):
+        raise InputError(f"The defense '{plugin.name}' does not change training.", "Name it in the audit's profile.")
+    host, images = Host.choose(device), ImageSet.open(data, labelled=True)
+    unseen = ImageSet.open(holdout, labelled=True) if holdout else None
+    strangers = ImageSet.open(public, labelled=False) if public else None
+    names = sorted(images.classes)
+    if len(names) < 2:
+        raise InputError(f"{data} has one class folder.", "A classifier needs two or more.")
+    if unseen and (extra := [name for name in unseen.classes if name not in images.classes]):
+        raise InputError(
+            f"{holdout} has classes that {data} lacks: {some(extra)}.", "Give other images of the same classes."
+        )
+    path = new_file(out)
+
+    classifier = new_classifier(job.arch, len(names), Preprocessing(job.size, job.mean, job.std), job.seed)
+    if job.init:
+        _start_from(classifier.network, job.init, job.arch)
+    fit(
+        classifier,
+        examples_of(images.photos, names, classifier.preprocessing),
+        job,
+        host,
+        defense=plugin,
+        public=strangers,
+    )
+    card = ModelCard(
+        arch=job.arch,
+        size=job.size,
+        mean=job.mean,
+        std=job.std,
+        class_names=names,
+        defense=plugin.spec() if plugin else None,
+        recipe=job.model_dump(mode="json", include={*Recipe.model_fields}),
+        accuracy=measure(classifier, names, unseen, host.device).accuracy if unseen else None,
+    )
+    save_checkpoint(path, classifier.network, card)
+    return card
+
+
+def new_classifier(arch: str, classes: int, preprocessing: Preprocessing, seed: int) -> Classifier:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        network = build(arch, classes, preprocessing.size).eval()
+    if not takes(network, preprocessing, torch.device("cpu")):
+        raise InputError(f"{arch} cannot take images of {preprocessing.size} pixels.", "Try --size 224.")
+    return Classifier(network, preprocessing)
+
+
+def examples_of(photos: Sequence[Photo], names: Sequence[str], preprocessing: Preprocessing) -> Examples:
+    index = {name: position for position, name in enumerate(names)}
+    labels = torch.tensor([index[photo.label] for photo in photos])
+    return Examples(load_photos(photos, preprocessing.size, preprocessing.crop), labels)
+
+
+def _start_from(network: nn.Module, file: str, arch: str) -> None:
+    """Take every weight but the head's from another model of this architecture."""
+    weights = read_checkpoint(existing_file(file, "the weights to start from")).contents
+    assert isinstance(weights, dict)
+    start = load_network(weights, file, arch)[1].state_dict()
+    head = f"{head_name(weights)}."
+    start.update({name: tensor for name, tensor in network.state_dict().items() if name.startswith(head)})
+    network.load_state_dict(start)

@@ -1,0 +1,92 @@
+"""The one training loop. A defense changes its loss, or takes over its step."""
+
+import math
+import time
+from dataclasses import dataclass, replace
+
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from mia_eval.contracts.defenses import Batch, Defense, Training
+from mia_eval.data.sets import ImageSet
+from mia_eval.search.streams import Streams
+from mia_eval.search.views import random_views
+from mia_eval.support.console import progress
+from mia_eval.support.errors import InputError
+from mia_eval.support.host import Host
+from mia_eval.support.options import Options
+from mia_eval.target.classifier import Classifier
+
+
+class Recipe(Options):
+    """SGD with Nesterov momentum and a one-cycle schedule, on random crops, flips and small rotations."""
+
+    epochs: PositiveInt = 40
+    batch: PositiveInt = 64
+    learning_rate: PositiveFloat = 0.05
+    weight_decay: NonNegativeFloat = 5e-4
+    augment: bool = True
+    seed: NonNegativeInt = 0
+
+
+@dataclass(frozen=True)
+class Examples:
+    """8-bit images at the model's size, and their labels."""
+
+    images: Tensor
+    labels: Tensor
+
+
+def fit(
+    classifier: Classifier,
+    examples: Examples,
+    recipe: Recipe,
+    host: Host,
+    *,
+    defense: Defense | None = None,
+    public: ImageSet | None = None,
+    seconds: float = math.inf,
+    name: str = "Training",
+) -> None:
+    """Train the classifier's network in place, and leave it frozen. If `seconds` run short, the schedule hurries."""
+    network, device, count = classifier.network, host.device, len(examples.labels)
+    network.to(device, memory_format=torch.channels_last).train().requires_grad_()  # type: ignore[call-overload]
+    classifier = replace(classifier, layout=torch.channels_last)
+    optimiser = torch.optim.SGD(
+        network.parameters(), recipe.learning_rate, momentum=0.9, nesterov=True, weight_decay=recipe.weight_decay
+    )
+
+    def forward(images: Tensor) -> Tensor:
+        with torch.autocast(device.type, torch.bfloat16, enabled=host.has_bfloat16):
+            return classifier(images)
+
+    step = (defense or Defense()).training_step(Training(network, forward, optimiser, public))
+    rng = Streams.keyed([("training", recipe.seed, index) for index in range(count)], device)
+    batches = max(1, min(round(count / recipe.batch), count // 2))  # even batches: BatchNorm cannot train on one image
+    steps, started = recipe.epochs * batches, time.monotonic()
+    with progress(name, steps) as advance, torch.random.fork_rng():
+        torch.manual_seed(recipe.seed)
+        order = (rows for _ in range(recipe.epochs) for rows in torch.randperm(count).tensor_split(batches))
+        for index, rows in enumerate(order):
+            done = index / steps if index < 10 else max(index / steps, (time.monotonic() - started) / seconds)
+            if done >= 1:
+                break
+            for group in optimiser.param_groups:
+                group["lr"] = recipe.learning_rate * _one_cycle(done)
+            images = examples.images[rows].to(device) / 255
+            if recipe.augment:
+                images = random_views(images, rng[rows], scale=(0.8, 1.0), ratio=(0.9, 1.1), flip=0.5, degrees=5)
+            loss = step(Batch(images, examples.labels[rows].to(device), done))
+            if (index + 1) % batches == 0 and not loss.isfinite():
+                raise InputError("Training diverged: the loss is no longer finite.", "Try --set learning_rate=0.005.")
+            advance(1)
+    network.zero_grad()
+    network.to(memory_format=torch.contiguous_format).eval().requires_grad_(False)  # type: ignore[call-overload]
+
+
+def _one_cycle(done: float) -> float:
+    """Up from a 25th over the first 30%, then down to nothing, along cosines."""
+    if done < 0.3:
+        return 1 - 0.96 * (1 + math.cos(math.pi * done / 0.3)) / 2
+    return (1 + math.cos(math.pi * (done - 0.3) / 0.7)) / 2

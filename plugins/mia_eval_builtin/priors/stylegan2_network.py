@@ -1,0 +1,166 @@
+"""StyleGAN2's generator (Karras et al. 2020) for inference: float32, constant noise, the skip architecture.
+
+Modulation scales a convolution's inputs and outputs, not its weights, so that one plain convolution serves a batch.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from mia_eval.sdk import Prior, Tensors, Weights
+
+_SLOPE = 0.2
+_GAIN = math.sqrt(2)
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """A generator's tensors under NVIDIA's names, and the settings that their shapes do not give."""
+
+    tensors: Tensors
+    clamp: float | None = None
+    mapping_rate: float = 0.01
+
+    @property
+    def resolution(self) -> int:
+        return max(2**power for power in range(2, 14) if f"synthesis.b{2**power}.conv1.weight" in self.tensors)
+
+
+class _Dense(nn.Module):
+    def __init__(self, tensors: Tensors, name: str, rate: float = 1.0, gain: float = 1.0) -> None:
+        super().__init__()
+        weight = tensors.pop(f"{name}.weight")
+        self.weight = nn.Buffer(weight * (gain * rate / math.sqrt(weight.shape[1])))
+        self.bias = nn.Buffer(tensors.pop(f"{name}.bias") * (gain * rate))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return F.linear(inputs, self.weight, self.bias)
+
+
+def _blur(channels: int) -> Tensor:
+    taps = torch.tensor([1.0, 3.0, 3.0, 1.0])
+    return (torch.outer(taps, taps) / 16).repeat(channels, 1, 1, 1)
+
+
+def _clamped(values: Tensor, limit: float | None) -> Tensor:
+    return values if limit is None else values.clamp(-limit, limit)
+
+
+class _Layer(nn.Module):
+    """A modulated 3×3 convolution. The activation's gain is folded into the terms before it."""
+
+    def __init__(self, tensors: Tensors, name: str, clamp: float | None) -> None:
+        super().__init__()
+        weight = tensors.pop(f"{name}.weight")
+        self.upsamples = name.endswith("conv0")
+        self.clamp = clamp
+        self.style = _Dense(tensors, f"{name}.affine")
+        self.energy = nn.Buffer(weight.square().sum((2, 3)))
+        weight = weight.transpose(0, 1) if self.upsamples else weight
+        self.weight = nn.Buffer(weight.contiguous(memory_format=torch.channels_last))
+        self.blur = nn.Buffer(_blur(len(self.energy)))
+        self.bias = nn.Buffer(_GAIN * tensors.pop(f"{name}.bias")[:, None, None])
+        self.noise = nn.Buffer(_GAIN * tensors.pop(f"{name}.noise_const") * tensors.pop(f"{name}.noise_strength"))
+
+    def forward(self, features: Tensor, latents: Tensor) -> Tensor:
+        style = self.style(latents)
+        features = features * style[:, :, None, None]
+        if self.upsamples:
+            features = F.conv_transpose2d(features, self.weight, stride=2)
+            features = F.conv2d(features, self.blur, padding=1, groups=len(self.blur))
+        else:
+            features = F.conv2d(features, self.weight, padding=1)
+        demodulation = _GAIN * (F.linear(style.square(), self.energy) + 1e-8).rsqrt()
+        features = features * demodulation[:, :, None, None] + self.bias + self.noise
+        return _clamped(F.leaky_relu(features, _SLOPE), self.clamp)
+
+
+class _ToRGB(nn.Module):
+    def __init__(self, tensors: Tensors, name: str, clamp: float | None) -> None:
+        super().__init__()
+        self.weight = nn.Buffer(tensors.pop(f"{name}.weight").flatten(1))
+        self.bias = nn.Buffer(tensors.pop(f"{name}.bias")[:, None, None])
+        self.style = _Dense(tensors, f"{name}.affine", gain=1 / math.sqrt(self.weight.shape[1]))
+        self.clamp = clamp
+
+    def forward(self, features: Tensor, latents: Tensor) -> Tensor:
+        colours = (self.weight * self.style(latents)[:, None]) @ features.flatten(2)
+        return _clamped(colours.unflatten(2, features.shape[2:]) + self.bias, self.clamp)
+
+
+class StyleGAN2Prior(Prior):
+    """Latents are w, as N×512. Extended latents are W+, as N×slots×512."""
+
+    step_size = 0.005
+
+    def __init__(self, parameters: Parameters, weights: Weights, *, label: int | None = None) -> None:
+        """Raises KeyError for a tensor that is missing, and ValueError for one that has no place."""
+        super().__init__()
+        self.weights = weights
+        tensors = {name: tensor.float() for name, tensor in parameters.tensors.items() if "resample_filter" not in name}
+        depth = sum(name.startswith("mapping.fc") and name.endswith(".weight") for name in tensors)
+        self.noise_size = tensors["mapping.fc0.weight"].shape[1]
+        self.mapping = nn.ModuleList(
+            _Dense(tensors, f"mapping.fc{i}", parameters.mapping_rate, _GAIN) for i in range(depth)
+        )
+        condition = torch.zeros(0)
+        if label is not None:
+            embed = _Dense(tensors, "mapping.embed")
+            condition = _unit(embed.weight[:, label] + embed.bias)
+        self.condition = nn.Buffer(condition)
+        self.noise_size -= len(condition)
+
+        blocks = [f"synthesis.b{2**power}" for power in range(2, parameters.resolution.bit_length())]
+        names = [f"{block}.{layer}" for block in blocks for layer in ("conv0", "conv1")][1:]
+        self.constant = nn.Buffer(tensors.pop("synthesis.b4.const"))
+        self.layers = nn.ModuleList(_Layer(tensors, name, parameters.clamp) for name in names)
+        self.colours = nn.ModuleList(_ToRGB(tensors, f"{block}.torgb", parameters.clamp) for block in blocks)
+        self.blur = nn.Buffer(_blur(len(parameters.tensors["synthesis.b4.torgb.bias"])))
+        self.slots = len(names) + 1
+
+        average = tensors.pop("mapping.w_avg", None)
+        if average is None:
+            noise = torch.randn(10_000, self.noise_size, generator=torch.Generator().manual_seed(0))
+            average = self._map(noise).mean(0)
+        self.average = nn.Buffer(average)
+        if tensors:
+            raise ValueError(f"it has the unknown tensor {next(iter(tensors))}")
+
+    def _map(self, noise: Tensor) -> Tensor:
+        latents = torch.cat([_unit(noise), self.condition.expand(len(noise), -1)], dim=1)
+        for layer in self.mapping:
+            latents = F.leaky_relu(layer(latents), _SLOPE)
+        return latents
+
+    def latents(self, noise: Tensor, truncation: float = 1.0) -> Tensor:
+        return self.average.lerp(self._map(noise), truncation)
+
+    def extend(self, latents: Tensor) -> Tensor:
+        return latents[:, None].expand(-1, self.slots, -1) if latents.dim() == 2 else latents
+
+    def to_gaussian(self, latents: Tensor) -> Tensor:
+        return F.leaky_relu(latents, 1 / _SLOPE)
+
+    def from_gaussian(self, coordinates: Tensor) -> Tensor:
+        return F.leaky_relu(coordinates, _SLOPE)
+
+    def decode(self, latents: Tensor) -> Tensor:
+        styles = self.extend(latents).unbind(1)
+        features, images = self.constant[None], None
+        for slot, layer in enumerate(self.layers):
+            features = layer(features, styles[slot])
+            if slot % 2 == 0:  # the end of a block
+                colours = self.colours[slot // 2](features, styles[slot + 1])
+                images = colours if images is None else self._doubled(images) + colours
+        assert images is not None
+        return (images.expand(-1, 3, -1, -1) + 1) / 2
+
+    def _doubled(self, images: Tensor) -> Tensor:
+        return F.conv_transpose2d(images, self.blur, stride=2, padding=1, groups=len(self.blur))
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    return vectors * (vectors.square().mean(-1, keepdim=True) + 1e-8).rsqrt()
