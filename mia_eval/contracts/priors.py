@@ -38,7 +38,9 @@ class Prior(nn.Module, ABC):
 
     def deviations(self) -> Tensor:
         """How far each coordinate of the noise moves the image, up to a common factor."""
-        return next(chain(self.buffers(), self.parameters()), torch.ones(0)).new_ones(self.noise_size, dtype=torch.float)
+        return next(chain(self.buffers(), self.parameters()), torch.ones(0)).new_ones(
+            self.noise_size, dtype=torch.float
+        )
 
     def to_gaussian(self, latents: Tensor) -> Tensor:
         """Coordinates in which sampled latents are roughly Gaussian."""

@@ -30,8 +30,7 @@ from mia_eval.support.errors import InputError, gist
 from mia_eval.support.files import digest, write_text
 from mia_eval.support.tensors import Tensors, tensors_sha256
 from mia_eval.target.access import WHITE_BOX, Access, Client, ClientView, Target, TargetView
-from mia_eval.target.tuning import Tuned, tune
-from mia_eval.target.unmasking import unmask
+from mia_eval.target.tuning import tune
 
 T = TypeVar("T")
 
@@ -76,20 +75,16 @@ class Arena:
 
     @classmethod
     def prepare(cls, session: Session, subject: Subject) -> "Arena":
-        probe, original = session.probe(subject, 16), subject.classifier
-        with torch.random.fork_rng():
-            torch.manual_seed(0)
-            unmasked = unmask(original, probe)
-            tuned = tune(unmasked.classifier, probe[:8], bfloat16=session.wants_bfloat16, tap_is_head=True)
-        served = tuned.exact.at(None)
-        target = Target(original, served, unmasked, tuned, subject.info.classes, fit_batch(tuned.fast, probe[:1]))
+        target = Target.prepare(subject.classifier, session.probe(subject, 16), bfloat16=session.wants_bfloat16)
 
         def search() -> Tensors:
             return {"framing": torch.tensor(astuple(search_framing(target, session.probe(subject, 96))))}
 
         framing = Framing()
         if session.profile.inversion and session.profile.inversion.framing == "search":
-            found = session.store.unit(("framing", subject.key, tuned.precision, session.default_prior.key), search)
+            found = session.store.unit(
+                ("framing", subject.key, target.tuned.precision, session.default_prior.key), search
+            )
             framing = Framing(*(round(value, 3) for value in found.tensors["framing"].tolist()))
         return cls(session, subject, target, framing)
 
@@ -127,7 +122,7 @@ class Arena:
     def client(self, split: str) -> Client:
         probe = self.session.probe(self.subject, 8)
         cut = self.target.unmasked.classifier.at(split)
-        tuned: Tuned = tune(cut, probe, bfloat16=self.session.wants_bfloat16)
+        tuned = tune(cut, probe, bfloat16=self.session.wants_bfloat16)
         return Client(cut, tuned, fit_batch(tuned.fast, probe[:1]))
 
     def reconstruct(

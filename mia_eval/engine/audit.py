@@ -77,9 +77,7 @@ def _announce(plan: Plan, log: Log) -> None:
             "If it is another, give --private, or state model.size, model.mean and model.std with --set."
         )
     if plan.profile.inversion and not plan.data.truth:
-        log.note(
-            "With no private images to judge it by, inversion will be inconclusive. --private settles it."
-        )
+        log.note("With no private images to judge it by, inversion will be inconclusive. --private settles it.")
     if changes := cpu_budget(plan):
         note(f"note: On a CPU, the profile's budget is scaled down: {'; '.join(changes)}.")
 
@@ -175,9 +173,7 @@ def _verdict(inversion: InversionResult | None, reconstruction: ReconstructionRe
     if not counted:
         return Verdict(
             grade="inconclusive",
-            reasons=[
-                "Nothing that was tested counts: inversion is off, and no split is marked as deployed."
-            ],
+            reasons=["Nothing that was tested counts: inversion is off, and no split is marked as deployed."],
             next_steps=["Name the split that is really in use: --set reconstruction.deployed=[MODULE]"],
         )
     counted.sort(key=lambda section: -GRADES.index(section.grade))

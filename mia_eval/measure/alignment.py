@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from mia_eval.support.batches import fit_batch, map_batches
+from mia_eval.support.batches import fit_batch, in_batches
 from mia_eval.support.errors import InputError
 
 Decode = Callable[[Tensor], Tensor]
 
 _SMALLEST_SINGULAR_VALUE = 1e-6  # relative to the largest; below it a float32 Jacobian holds only rounding
-_COLUMNS = 4096
+_KEEPS_LESS = 4  # forward mode stores no activations, so it takes this many times a gradient's batch
+_ROWS, _COLUMNS = 128, 2048
 
 
 class TangentSpace:
@@ -28,12 +29,19 @@ class TangentSpace:
 
         with torch.no_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*torch.jit.script")  # torch's forward mode warns of its own insides
-            self.jacobian = map_batches(torch.vmap(change), torch.eye(latent.numel()).to(latent), batch)
+            directions = torch.eye(latent.numel()).to(latent)
+            self.jacobian = latent.new_empty(len(directions), decode(latent[None]).numel())
+            for part, rows in in_batches(
+                lambda part: (part, torch.vmap(change)(directions[part])), len(directions), _KEEPS_LESS * batch
+            ):
+                self.jacobian[part] = rows
         if self.jacobian.device.type == "mps":  # it has no float64
             self.jacobian = self.jacobian.cpu()
         gram = self.jacobian.new_zeros(latent.numel(), latent.numel(), dtype=torch.float64)
         for block in self._blocks():
-            gram.addmm_(block, block.T)
+            for start in range(0, len(block), _ROWS):  # eigh reads the lower triangle alone
+                end = start + _ROWS
+                gram[start:end, :end] += block[start:end] @ block[:end].T
         values, vectors = torch.linalg.eigh(gram)
         kept = values > _SMALLEST_SINGULAR_VALUE**2 * values[-1]
         self.whitening = vectors[:, kept] / values[kept].sqrt()

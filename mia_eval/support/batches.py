@@ -9,7 +9,7 @@ from torch import Tensor
 T = TypeVar("T")
 
 # A CPU is fastest while a batch stays near its cache, whatever memory it has. A GPU wants all that fits.
-_CPU_BYTES = 160 << 20
+_CPU_BYTES = 64 << 20
 _MPS_BYTES = 2 << 30
 _SHARE_OF_GPU = 0.2
 _LARGEST = 1024

@@ -8,11 +8,11 @@ from enum import StrEnum
 import torch
 from torch import Tensor
 
-from mia_eval.support.batches import map_batches
+from mia_eval.support.batches import fit_batch, map_batches
 from mia_eval.support.errors import InputError
 from mia_eval.target.classifier import Classifier, log_probabilities
-from mia_eval.target.tuning import Tuned
-from mia_eval.target.unmasking import Unmasked
+from mia_eval.target.tuning import Tuned, tune
+from mia_eval.target.unmasking import Unmasked, unmask
 
 
 class Access(StrEnum):
@@ -38,11 +38,20 @@ class Target:
     """The forms of the audited model that inversion uses."""
 
     original: Classifier
-    served: Classifier
     unmasked: Unmasked
     tuned: Tuned
     classes: int
     batch: int
+
+    @classmethod
+    def prepare(cls, original: Classifier, probe: Tensor, *, bfloat16: bool) -> "Target":
+        """`probe` holds a few images that are not private."""
+        with torch.random.fork_rng():  # a model may add noise of its own
+            torch.manual_seed(0)
+            unmasked = unmask(original, probe)
+            tuned = tune(unmasked.classifier, probe[:8], bfloat16=bfloat16, tap_is_head=True)
+            classes = tuned.exact(probe[:1]).shape[1]
+            return cls(original, unmasked, tuned, classes, fit_batch(tuned.fast, probe[:1]))
 
 
 class _View:
@@ -102,7 +111,7 @@ class TargetView(_View):
         if self.access & WHITE_BOX:  # someone who holds the weights need not accept what is served
             logits = self._target.unmasked.logits(map_batches(self._target.tuned.exact, images, self.batch))
             return logits.log_softmax(1)
-        scores = log_probabilities(map_batches(self._target.served, images, self.batch))
+        scores = log_probabilities(map_batches(self._target.tuned.exact.at(None), images, self.batch))
         return self._defend(scores) if self._defend else scores
 
 

@@ -1,17 +1,16 @@
 """Faster copies of a classifier. Each is kept only if it agrees with the original, which is never changed."""
 
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from mia_eval.target.classifier import Classifier
+from mia_eval.target.rewrites import channels_last, fold_batchnorm, pool_before_relu, reshape_convolutions
 
 # The largest relative error of the outputs, and the least mean cosine between the input gradients.
 _EXACT = (1e-3, 0.999)
@@ -40,7 +39,7 @@ class _InFloat32(nn.Module):
 
 
 def tune(classifier: Classifier, probe: Tensor, *, bfloat16: bool, tap_is_head: bool = False) -> Tuned:
-    """Fold BatchNorm, go channels-last and, if asked, drop to bfloat16. `probe` holds a few public images."""
+    """Apply each exact rewrite and, if asked, drop to bfloat16. `probe` holds a few public images."""
     reference = _behaviour(classifier, probe)
 
     def tried(base: Classifier, change: Callable[[Classifier], Classifier], limits: tuple[float, float]) -> Classifier:
@@ -50,41 +49,12 @@ def tune(classifier: Classifier, probe: Tensor, *, bfloat16: bool, tap_is_head: 
                 return changed
         return base
 
-    exact = tried(tried(classifier, _folded, _EXACT), _channels_last, _EXACT)
+    exact = classifier
+    for rewrite in (fold_batchnorm, pool_before_relu, channels_last, reshape_convolutions):
+        exact = tried(exact, rewrite, _EXACT)
     if not bfloat16 or classifier.tap is None:  # with no known head, none could be kept in float32
         return Tuned(exact, exact)
     return Tuned(exact, tried(exact, lambda copy: _halved(copy, tap_is_head), _BFLOAT16))
-
-
-def _folded(classifier: Classifier) -> Classifier:
-    network, tap = classifier.network, classifier.tap
-    calls = [node for node in fx.Tracer().trace(deepcopy(network)).nodes if node.op == "call_module"]
-    uses = Counter(node.target for node in calls)
-    for node in calls:
-        source = node.args[0] if node.args else None
-        if not (isinstance(source, fx.Node) and source.op == "call_module" and len(source.users) == 1):
-            continue
-        names = str(source.target), str(node.target)
-        convolution, norm = map(network.get_submodule, names)
-        inside_tap = [tap is not None and f"{name}.".startswith(f"{tap}.") for name in names]
-        if (
-            type(convolution) is nn.Conv2d
-            and type(norm) is nn.BatchNorm2d
-            and norm.running_var is not None
-            and uses[names[0]] == uses[names[1]] == 1
-            and inside_tap != [True, False]  # the cut lies between the two
-        ):
-            network.set_submodule(names[0], fuse_conv_bn_eval(convolution, norm))
-            network.set_submodule(names[1], nn.Identity())
-    network.requires_grad_(False)
-    return classifier
-
-
-def _channels_last(classifier: Classifier) -> Classifier:
-    for module in classifier.network.modules():
-        if isinstance(module, nn.Conv2d):
-            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
-    return replace(classifier, layout=torch.channels_last)
 
 
 def _halved(classifier: Classifier, tap_is_head: bool) -> Classifier:

@@ -5,6 +5,7 @@ Modulation scales a convolution's inputs and outputs, not its weights, so that o
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -49,6 +50,42 @@ def _clamped(values: Tensor, limit: float | None) -> Tensor:
     return values if limit is None else values.clamp(-limit, limit)
 
 
+class _Finish(torch.autograd.Function):
+    """Demodulation, bias, noise, activation and clamp as one step.
+
+    Written as five, each would pass over every tangent of a Jacobian, and would store its own copy for a gradient.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(features: Tensor, scale: Tensor, bias: Tensor, noise: Tensor, limit: float) -> Tensor:
+        return F.leaky_relu(features * scale + bias + noise, _SLOPE).clamp(-limit, limit)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        features, scale, _, _, ctx.limit = inputs
+        ctx.save_for_backward(features, scale, output)
+        ctx.save_for_forward(features, scale, output)
+
+    @staticmethod
+    def _terms(ctx: Any) -> tuple[Tensor, Tensor, Tensor]:
+        features, scale, output = ctx.saved_tensors
+        output = output.detach()
+        return features, scale, torch.where(output > 0, 1.0, _SLOPE) * (output.abs() < ctx.limit)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        features, scale, slope = _Finish._terms(ctx)
+        gradient = gradient * slope
+        return gradient * scale, (gradient * features).sum((2, 3), keepdim=True), None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, of_features: Tensor, of_scale: Tensor, *_: Any) -> Tensor:
+        features, scale, slope = _Finish._terms(ctx)
+        return torch.addcmul(of_features * (scale * slope), features * slope, of_scale)
+
+
 class _Layer(nn.Module):
     """A modulated 3×3 convolution. The activation's gain is folded into the terms before it."""
 
@@ -74,8 +111,7 @@ class _Layer(nn.Module):
         else:
             features = F.conv2d(features, self.weight, padding=1)
         demodulation = _GAIN * (F.linear(style.square(), self.energy) + 1e-8).rsqrt()
-        features = features * demodulation[:, :, None, None] + self.bias + self.noise
-        return _clamped(F.leaky_relu(features, _SLOPE), self.clamp)
+        return _Finish.apply(features, demodulation[:, :, None, None], self.bias, self.noise, self.clamp or math.inf)
 
 
 class _ToRGB(nn.Module):

@@ -1,0 +1,90 @@
+"""`make bench`: the tuned path beside the baseline, as ratios within one run."""
+
+import argparse
+import statistics
+import time
+from functools import partial
+
+import torch
+from torchvision.models import resnet18
+
+import mia_eval
+from benchmarks import baseline
+from benchmarks.generators import random_stylegan2
+from mia_eval.sdk import FramedPrior, Host, InversionContext, Streams, TargetView
+from mia_eval.target.access import Target
+from mia_eval.target.classifier import Classifier, Preprocessing
+from mia_eval_builtin import PPA, TAA
+
+VIEWS = 50
+
+
+def race(runners, device, repeats):
+    """Median seconds of each runner. They take turns, so that a drift in the machine's speed falls on all alike."""
+    times = {name: [] for name in runners}
+    for _ in range(1 + repeats):
+        for name, run in runners.items():
+            started = time.perf_counter()
+            run()
+            if device.type != "cpu":
+                torch.accelerator.synchronize()
+            times[name].append(time.perf_counter() - started)
+    return {name: statistics.median(values[1:]) for name, values in times.items()}
+
+
+def step(host, size, candidates, repeats):
+    torch.manual_seed(0)
+    model = resnet18(num_classes=100).eval().requires_grad_(False).to(host.device)
+    prior = FramedPrior(mia_eval.load_prior("linear", device=str(host.device)), size, host.device)
+    rng, labels = Streams.keyed(range(candidates), host.device), torch.arange(candidates, device=host.device)
+    latents = prior.sample(rng, 1)
+    attack = PPA(steps=1, smoother=TAA(samples=VIEWS))
+    runners = {
+        "baseline": partial(
+            baseline.ppa_with_taa, model, prior.decode, latents, labels, size=size, views=VIEWS, steps=1
+        )
+    }
+    for bfloat16 in {False, host.has_bfloat16}:
+        classifier = Classifier(model, Preprocessing(size, (0.5,) * 3, (0.5,) * 3))
+        target = Target.prepare(classifier, prior.images(prior.sample(rng[:1], 16)), bfloat16=bfloat16)
+        view = TargetView(target, attack.access)
+        context = InversionContext(prior=prior, public=None, artefacts={}, rng=rng, target=view, classes=labels)
+        runners[target.tuned.precision] = partial(context.descend, attack.stage(context, latents, labels))
+    show(f"PPA + TAA step, {size} pixels, {candidates} candidates", race(runners, host.device, repeats))
+
+
+def alignment(host, name, generator, size, repeats):
+    prior = FramedPrior(generator.to(host.device), size, host.device)
+    rng = Streams.keyed([0], host.device)
+    latents, gradients, scores = prior.sample(rng, 1), rng.normal(3, size, size), {}
+    runners = {
+        "baseline": lambda: scores.update(theirs=float(baseline.alignment(prior.decode, latents[0], gradients[0]))),
+        "float32": lambda: scores.update(ours=float(mia_eval.alignment_score(prior.decode, latents, gradients))),
+    }
+    show(f"Alignment, {name}, {size} pixels", race(runners, host.device, repeats))
+    print(f"    scores: {scores['theirs']:.6f} (baseline), {scores['ours']:.6f} (ours)")
+
+
+def show(title, seconds):
+    ratios = [f"{name} {value:.2f} s ({seconds['baseline'] / value:.2f}×)" for name, value in seconds.items()]
+    print(f"{title}: {', '.join(ratios)}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", choices=["step", "alignment"])
+    options = parser.parse_args()
+    host = Host.choose(options.device)
+    print(f"torch {torch.__version__} on {host.device}, {torch.get_num_threads()} threads")
+    if options.only != "alignment":
+        step(host, 64, 20, options.repeats)
+        step(host, 224, 8 if host.device.type == "cpu" else 20, options.repeats)
+    if options.only != "step":
+        alignment(host, "StyleGAN2 of 64", random_stylegan2(64, channel_base=2048), 64, options.repeats)
+        alignment(host, "StyleGAN2 of 256", random_stylegan2(256, channel_base=2048), 224, options.repeats)
+
+
+if __name__ == "__main__":
+    main()
