@@ -9,7 +9,6 @@ from torch import Tensor
 from mia_eval.contracts.priors import Prior
 from mia_eval.data.pixels import resize
 from mia_eval.search.streams import Streams
-from mia_eval.search.views import resample
 from mia_eval.support.batches import fit_batch, map_batches
 
 
@@ -28,8 +27,15 @@ class Framing:
     def apply(self, images: Tensor) -> Tensor:
         if not self.moves:
             return images
-        box = images.new_tensor([1, 1, -2 * self.right, -2 * self.down]).expand(len(images), 4) / self.scale
-        return resample(images, box[:, :2], box[:, 2:])
+        return self._weights(self.down, images) @ images @ self._weights(self.right, images).T
+
+    def _weights(self, shift: float, images: Tensor) -> Tensor:
+        """Resampling along one axis as a matrix, since grid_sample has no forward mode. Edges are repeated."""
+        side = images.shape[-1]
+        pixels = torch.arange(side).to(images)
+        sources = ((pixels + 0.5 - side * (0.5 + shift)) / self.scale + side / 2 - 0.5).clamp(0, side - 1)
+        weights = (1 - (sources[:, None] - pixels).abs() * min(1, self.scale)).clamp_min(0)
+        return weights / weights.sum(1, keepdim=True)
 
     def undo(self, images: Tensor) -> Tensor:
         return Framing(1 / self.scale, -self.right / self.scale, -self.down / self.scale).apply(images)
@@ -66,6 +72,10 @@ class FramedPrior:
         """`count` latents from each stream."""
         return self.source.latents(self.noise(rng, count), truncation)
 
+    def origin(self, rows: int) -> Tensor:
+        """Zeros in the prior's standard coordinates, which stand for its typical image."""
+        return torch.zeros_like(self.sample(Streams.keyed(["origin"], self.device), 1)).repeat(rows, 1)
+
     @cached_property
     def batch(self) -> int:
-        return fit_batch(self.decode, self.sample(Streams.keyed(["batch"], self.device), 1))
+        return fit_batch(self.decode, self.source.from_standard(self.origin(1)))

@@ -1,11 +1,9 @@
 """Priors: what an attacker knows of images before meeting the model."""
 
 from abc import ABC, abstractmethod
-from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 
 from mia_eval.contracts.base import Plugin
@@ -36,17 +34,15 @@ class Prior(nn.Module, ABC):
         """The same images, in the prior's richest space."""
         return latents
 
-    def deviations(self) -> Tensor:
-        """How far each coordinate of the noise moves the image, up to a common factor."""
-        return next(chain(self.buffers(), self.parameters()), torch.ones(0)).new_ones(
-            self.noise_size, dtype=torch.float
-        )
+    def deviations(self) -> Tensor | None:
+        """How far each standard coordinate moves the image, where that is the same everywhere."""
+        return None
 
-    def to_gaussian(self, latents: Tensor) -> Tensor:
-        """Coordinates in which sampled latents are roughly Gaussian."""
+    def to_standard(self, latents: Tensor) -> Tensor:
+        """Coordinates in which sampled latents are roughly standard normal."""
         return latents
 
-    def from_gaussian(self, coordinates: Tensor) -> Tensor:
+    def from_standard(self, coordinates: Tensor) -> Tensor:
         return coordinates
 
 
@@ -67,5 +63,5 @@ class PriorPlugin(Plugin):
 
 def load_prior(name: str, *, device: str = "cpu", offline: bool = False, **options: Any) -> Prior:
     """Load a prior by its plugin's name, with that plugin's options."""
-    plugin = create(PriorPlugin, {"name": name, **options}, "load_prior")  # type: ignore[type-abstract]
+    plugin = create(PriorPlugin, {"name": name, **options}, "load_prior")
     return plugin.ready(Host.choose(device, offline=offline))

@@ -12,7 +12,7 @@ from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 
 import torch
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 
 from mia_eval.data.pixels import read_image
@@ -59,7 +59,7 @@ class Photo:
         try:
             return read_image(io.BytesIO(self.read()), size, crop)
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            reason = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else gist(error)
+            reason = "it is not an image" if isinstance(error, UnidentifiedImageError) else gist(error)
             raise InputError(f"{self.name} cannot be read: {reason}.", "Replace or remove that file.") from None
 
 

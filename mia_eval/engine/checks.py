@@ -25,7 +25,7 @@ from mia_eval.support.batches import map_batches
 from mia_eval.support.console import printable
 from mia_eval.support.errors import some
 from mia_eval.support.tensors import Tensors, tensors_sha256
-from mia_eval.target.detection import detect, measure
+from mia_eval.target.detection import detect
 
 _LEAST_JUDGE_SCORE = 50
 _LEAST_PRIOR_SCORE = 30
@@ -57,12 +57,10 @@ def model_is_accurate(arena: Arena, data: Data) -> Check:
     if subject.info.preprocessing == "stated" and trial.accuracy < 0.9:
         network, names = subject.classifier.network, subject.class_names
         rival = detect(network, candidates_for(ModelOptions(), data.truth), [names], data.truth, device)
-        if rival:
-            accuracy = measure(
-                type(subject.classifier)(network, rival.preprocessing), names, data.truth, device
-            ).accuracy
-            if accuracy > trial.accuracy + 0.1:
-                return verdict(name, False, f"{detail} With {rival.preprocessing} it is right on {accuracy:.0%}.", cure)
+        if rival and rival.accuracy > trial.accuracy + 0.15:
+            return verdict(
+                name, False, f"{detail} With {rival.preprocessing} it is right on {rival.accuracy:.0%}.", cure
+            )
     return verdict(name, trial.beats_chance and trial.lift >= _LEAST_LIFT, detail, cure)
 
 
@@ -99,7 +97,7 @@ def prior_expresses(
     positions = evenly(list(probes), 40)
     photos = [probes[position] for position in positions]
     images = load_photos(photos, info.size, info.crop).to(session.host.device) / 255
-    scores = {}
+    scores: dict[str, float] = {}
     for loaded in priors:
         prior = session.framed(loaded, arena.subject, arena.framing)
         key = ("projection", loaded.key, vars(arena.framing), tensors_sha256({"images": images}))
@@ -116,15 +114,13 @@ def prior_expresses(
 
 def _project(prior: FramedPrior, images: Tensor, rng: Streams) -> Tensors:
     """The nearest images that the prior finds plausible. Unbounded, almost any prior could draw anything."""
-    source = prior.source
-    deviation, mean = torch.std_mean(source.to_gaussian(prior.sample(rng[:1].split(1), 2000)), dim=0)
 
     def decode(standard: Tensor) -> Tensor:
-        return prior.decode(source.from_gaussian(mean + deviation * standard))
+        return prior.decode(prior.source.from_standard(standard))
 
     stage = Stage(
         name="Checking the prior",
-        start={"standard": mean.new_zeros(len(images), len(mean))},
+        start={"standard": prior.origin(len(images))},
         render=lambda step: decode(step["standard"]),
         loss=lambda drawn, rows: (drawn - images[rows]).square().sum((1, 2, 3)),
         constrain=lambda variables: variables["standard"].clamp_(-3, 3),
@@ -210,7 +206,7 @@ def public_is_disjoint(data: Data, gallery: Gallery | None, people: bool) -> Che
             )
     detail = f"Of {len(copied):,} public images, {copied.sum()} copy a private image"
     detail += f" and {(same & ~copied).sum()} more seem to show a private person." if gallery and people else "."
-    suspects = [public.photos[index].name for index in np.flatnonzero(copied | same)]
+    suspects = [public.photos[index].name for index in np.flatnonzero(copied | same).tolist()]
     cure = "Remove them from --public: with them, a match may come from the public images and not from the model."
     return verdict(name, not suspects, detail, cure, some(suspects, 20))
 

@@ -202,6 +202,7 @@ class InversionSection:
                     float(identification.similarity[row]),
                     float(identification.similarity_p[row]),
                 )
+                result.stands_out = bool(identification.stands_out[row])
             classes.append(result)
         return InversionResult(
             **case.fields(evidence, labels) | {"best": labels[best]},

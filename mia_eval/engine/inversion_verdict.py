@@ -152,9 +152,7 @@ class InversionVerdict:
             doubts.add(
                 "Some classes have no private images, and so could not be sampled.", "Give images of every class."
             )
-        if isinstance(evidence, Identification) and (
-            exposed := int((evidence.similarity_p < thresholds.p_value).sum())
-        ):
+        if isinstance(evidence, Identification) and (exposed := int(evidence.stands_out.sum())):
             doubts.add(
                 f"{exposed} of the people stand out as recognised.", "Look at who is marked in the table of people."
             )

@@ -63,7 +63,7 @@ def provenance(plan: Plan, session: Session, judge: JudgePlugin | None, seconds:
         if entry.plugin.name in named
     ]
     versions = {name: version(name) for name in ("mia-eval", "torch", "torchvision", "numpy")}
-    hashes = [entry.sha256 for entry in (*data, *session.log.weights)]
+    hashes = [images.sha256 for images in data] + [weights.sha256 for weights in session.log.weights]
     return Provenance(
         audit_id=digest(models, document, hashes, versions, [plugin.model_dump() for plugin in plugins], device.type)[
             :16

@@ -42,6 +42,11 @@ class Identification(Evidence):
     similarity: Floats
     similarity_p: Floats
 
+    @property
+    def stands_out(self) -> NDArray[np.bool_]:
+        """A shuffle deals one person their own label once in K, so among 100 no p-value can fall under 0.01."""
+        return self.similarity_p < 0.05
+
 
 def rank_table(distances: Floats) -> Integers:
     """The rank of every candidate, along the last axis. A tie takes the worse rank, and so does no result."""

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from mia_eval.measure.grades import Grade
 from mia_eval.support.errors import InputError
+from mia_eval.support.files import StrPath
 from mia_eval.support.options import explain
 
 FORMAT = 1
@@ -68,6 +69,7 @@ class ClassResult(Finding):
     rank: int | None = None
     similarity: float | None = None
     p_value: float | None = None
+    stands_out: bool = False
 
 
 class PaperMetric(Finding):
@@ -246,7 +248,7 @@ class Report(Finding):
     folder: Path = Field(Path(), exclude=True)
 
     @classmethod
-    def read(cls, folder: str | Path) -> "Report":
+    def read(cls, folder: StrPath) -> "Report":
         """Open a finished run's folder."""
         path = Path(folder).expanduser() / "report.json"
         cure = "Give the folder of a finished audit."

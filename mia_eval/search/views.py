@@ -33,14 +33,12 @@ def random_views(
     return resample(images, extent, centre, angle)
 
 
-def resample(
-    images: Tensor, extent: Tensor, centre: Tensor, angle: Tensor | None = None, size: int | None = None
-) -> Tensor:
+def resample(images: Tensor, extent: Tensor, centre: Tensor, angle: Tensor | None = None) -> Tensor:
     """Show a box of each square image. `extent` and `centre` are (x, y), with the image spanning −1 to 1.
 
-    A negative extent mirrors. Where the box reaches past the image, the edge is repeated.
+    A negative extent mirrors.
     """
-    size = size or images.shape[-1]
+    size = images.shape[-1]
     line = (torch.arange(size, device=images.device) * 2 + 1) / size - 1
     across, down = line[None, None, :], line[None, :, None]
     inside = None

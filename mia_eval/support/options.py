@@ -1,6 +1,7 @@
 """Validated options, as profiles and plugins declare them."""
 
 from collections.abc import Mapping
+from os import PathLike, fspath
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -20,6 +21,7 @@ class Options(BaseModel):
             for key in values:
                 if key not in cls.model_fields:
                     raise ValueError(f"unknown key '{key}'. {suggest(key, cls.model_fields)}")
+            return {key: fspath(value) if isinstance(value, PathLike) else value for key, value in values.items()}
         return values
 
     @classmethod

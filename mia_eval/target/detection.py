@@ -93,6 +93,7 @@ def detect(
                     trials.append(attempt(candidate, _FIRST_ROUND))
                 advance(1)
         leaders = sorted(trials, key=lambda trial: (-trial.correct, trial.loss))[:_FINALISTS]
+        leaders = [trial for trial in leaders if trial.lift > 0.15] or leaders[:1]
         finals = [attempt(trial.preprocessing, _FINAL_ROUND) for trial in leaders]
     if not finals:
         return None
@@ -111,7 +112,7 @@ def usual_candidates(
     sizes: Sequence[int], mean: Triple | None, std: Triple | None, crops: Sequence[float | None]
 ) -> list[Preprocessing]:
     normalisations = dict.fromkeys((mean or usual[0], std or usual[1]) for usual in NORMALISATIONS)
-    return [Preprocessing(size, *pair, crop) for size, pair, crop in product(sizes, normalisations, crops)]
+    return [Preprocessing(size, pair[0], pair[1], crop) for size, pair, crop in product(sizes, normalisations, crops)]
 
 
 def takes(network: nn.Module, preprocessing: Preprocessing, device: torch.device) -> bool:

@@ -82,7 +82,7 @@ def fit(
                 raise InputError("Training diverged: the loss is no longer finite.", "Try --set learning_rate=0.005.")
             advance(1)
     network.zero_grad()
-    network.to(memory_format=torch.contiguous_format).eval().requires_grad_(False)  # type: ignore[call-overload]
+    network.to(memory_format=torch.contiguous_format).eval().requires_grad_(False)
 
 
 def _one_cycle(done: float) -> float:

@@ -35,15 +35,14 @@ class Mirror(InversionAttack):
 
     def run(self, context: InversionContext) -> Inversion:
         prior, pool = context.prior.source, context.artefacts["pool"]
-        deviation, mean = torch.std_mean(prior.to_gaussian(pool["members"]), dim=0)
 
         def images(genes: Tensor) -> Tensor:
-            return context.prior.images(prior.from_gaussian(mean + deviation * genes))
+            return context.prior.images(prior.from_standard(genes))
 
         def fitness(genes: Tensor, rows: Tensor) -> Tensor:
             return own_logit(context.target.scores(images(genes)), context.classes[rows])
 
-        founders = (prior.to_gaussian(best_of_pool(pool, context.classes, self.population)) - mean) / deviation
+        founders = prior.to_standard(best_of_pool(pool, context.classes, self.population))
         breeder = _Breeder(self, founders, context.rng)
         result = evolve(breeder, fitness, name="mirror: breeding", rounds=self.generations, batch=context.target.batch)
         return Inversion(images(result.best))

@@ -55,7 +55,9 @@ class Posterior(GradientAttack):
     steps: PositiveInt = Field(300, description="Optimisation steps.")
     learning_rate: PositiveFloat = Field(0.05, description="Adam's.")
     penalty: NonNegativeFloat = Field(0.005, description="Weight of the squared norm of the searched vector.")
-    noise: NonNegativeFloat = Field(0.1, description="Deviation of the noise added to the prior's input at each step.")
+    noise: NonNegativeFloat = Field(
+        0.1, description="Deviation of the noise added to the prior's coordinates at each step."
+    )
     damping: float = Field(0.75, ge=0, le=1, description="The power of the features' length that divides the logits.")
     whitening: float = Field(0.5, ge=0, le=1, description="How far a linear prior's fine directions are favoured.")
 
@@ -71,28 +73,27 @@ class Posterior(GradientAttack):
         return lambda images, rows: -own_logit(evidence(context.target, images, self.damping), labels[rows]) / spread
 
     def run(self, context: InversionContext) -> Inversion:
-        prior = context.prior.source
+        prior, start = context.prior.source, context.prior.origin(len(context.classes))
         # The largest directions of a set of photographs are lighting and pose. Identity lies further down.
         reach = prior.deviations()
-        stretch = (reach.square().mean().sqrt() / reach) ** self.whitening
+        stretch = 1.0 if reach is None else (reach.square().mean().sqrt() / reach) ** self.whitening
 
         def render(step: Step) -> Tensor:
-            noise = stretch * step["noise"] + self.noise * step.rng.normal(prior.noise_size)
-            return context.prior.decode(prior.latents(noise))
+            noise = self.noise * step.rng.normal(start.shape[1])
+            return context.prior.decode(prior.from_standard(stretch * step["point"] + noise))
 
         descent = context.descend(
             Stage(
                 name="posterior: optimising",
-                start={"noise": stretch.new_zeros(len(context.classes), prior.noise_size)},
+                start={"point": start},
                 render=render,
                 loss=self.objective(context, context.classes),
-                penalty=lambda step, _: self.penalty * step["noise"].square().sum(1),
+                penalty=lambda step, _: self.penalty * step["point"].square().sum(1),
                 smoother=self.smoother,
                 steps=self.steps,
                 optimiser=partial(torch.optim.Adam, lr=self.learning_rate),
                 average=0.5,
             )
         )
-        path = torch.stack([prior.latents(stretch * point) for point in descent.path["noise"].unbind(1)], dim=1)
-        images = context.prior.images(prior.latents(stretch * descent.variables["noise"]))
-        return Inversion(images, descent=descent, path=path)
+        mean, path = (prior.from_standard(stretch * part["point"]) for part in (descent.variables, descent.path))
+        return Inversion(context.prior.images(mean), descent=descent, path=path)

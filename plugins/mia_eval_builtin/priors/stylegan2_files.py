@@ -135,8 +135,8 @@ def _from_rosinality(path: Path) -> Parameters:
             ours["mapping.w_avg"] = stored["latent_avg"].flatten()
         for key, tensor in theirs.items():
             if key.startswith("style."):
-                _, index, part = key.split(".")
-                ours[f"mapping.fc{int(index) - 1}.{part}"] = tensor
+                _, number, part = key.split(".")
+                ours[f"mapping.fc{int(number) - 1}.{part}"] = tensor
         for index in range(sum(key.startswith("noises.") for key in theirs)):
             block = f"synthesis.b{4 << (index + 1) // 2}"
             source, layer = f"convs.{index - 1}" if index else "conv1", f"{block}.conv{1 - index % 2}"

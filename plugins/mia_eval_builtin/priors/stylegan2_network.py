@@ -157,11 +157,9 @@ class StyleGAN2Prior(Prior):
         self.blur = nn.Buffer(_blur(len(parameters.tensors["synthesis.b4.torgb.bias"])))
         self.slots = len(names) + 1
 
-        average = tensors.pop("mapping.w_avg", None)
-        if average is None:
-            noise = torch.randn(10_000, self.noise_size, generator=torch.Generator().manual_seed(0))
-            average = self._map(noise).mean(0)
-        self.average = nn.Buffer(average)
+        samples = self._map(torch.randn(10_000, self.noise_size, generator=torch.Generator().manual_seed(0)))
+        self.average = nn.Buffer(tensors.pop("mapping.w_avg", samples.mean(0)))
+        self.spread, self.centre = map(nn.Buffer, torch.std_mean(F.leaky_relu(samples, 1 / _SLOPE), dim=0))
         if tensors:
             raise ValueError(f"it has the unknown tensor {next(iter(tensors))}")
 
@@ -177,11 +175,12 @@ class StyleGAN2Prior(Prior):
     def extend(self, latents: Tensor) -> Tensor:
         return latents[:, None].expand(-1, self.slots, -1) if latents.dim() == 2 else latents
 
-    def to_gaussian(self, latents: Tensor) -> Tensor:
-        return F.leaky_relu(latents, 1 / _SLOPE)
+    def to_standard(self, latents: Tensor) -> Tensor:
+        """P space, which undoes the mapping network's last activation."""
+        return (F.leaky_relu(latents, 1 / _SLOPE) - self.centre) / self.spread
 
-    def from_gaussian(self, coordinates: Tensor) -> Tensor:
-        return F.leaky_relu(coordinates, _SLOPE)
+    def from_standard(self, coordinates: Tensor) -> Tensor:
+        return F.leaky_relu(self.centre + self.spread * coordinates, _SLOPE)
 
     def decode(self, latents: Tensor) -> Tensor:
         styles = self.extend(latents).unbind(1)

@@ -1,0 +1,118 @@
+import os
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+import mia_eval
+from mia_eval.cli import main
+from mia_eval.data.orl import write_orl
+from mia_eval.sdk import hookimpl, plugin_manager
+from tests.helpers import audit
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("MIA_EVAL_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="session")
+def lfw():
+    path = Path(os.environ.get("MIA_EVAL_TEST_DATA", Path(__file__).parents[2] / "shared")) / "data" / "lfw-112.zip"
+    if not path.is_file():
+        pytest.skip("needs data/lfw-112.zip in MIA_EVAL_TEST_DATA")
+    return SimpleNamespace(train=path / "private/train", test=path / "private/test", public=path / "public")
+
+
+@pytest.fixture(scope="session")
+def lfw_model(lfw, tmp_path_factory):
+    """The standard test model, on half its epochs."""
+    path = tmp_path_factory.mktemp("lfw") / "model.pt"
+    mia_eval.train(lfw.train, path, set={"epochs": 20})
+    return path
+
+
+@pytest.fixture(scope="session")
+def orl(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("orl")
+    write_orl(folder)
+    return SimpleNamespace(train=folder / "train", test=folder / "test")
+
+
+@pytest.fixture(scope="session")
+def orl_model(orl, tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / "orl.pt"
+    mia_eval.train(orl.train, path, holdout=orl.test, set={"epochs": 25})
+    return path
+
+
+@pytest.fixture(scope="session")
+def orl_run(orl, orl_model, tmp_path_factory):
+    """A small audit with all three sections."""
+    overrides = {
+        "inversion.attacks.posterior.steps": 80,
+        "inversion.attacks.look-alike.pool": 1000,
+        "reconstruction.splits": ["layer3", "layer1"],
+        "reconstruction.images": 12,
+        "reconstruction.lpips": False,
+        "reconstruction.attacks": [{"name": "glass", "steps": 80, "pixel_steps": 60}, {"name": "rmle", "steps": 120}],
+        "alignment.samples": 4,
+    }
+    return audit(orl_model, tmp_path_factory.mktemp("run"), overrides, private=orl.train, holdout=orl.test)
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=stop.value.code, out=out, err=err)
+
+    return run
+
+
+@pytest.fixture
+def register():
+    """Adds plugin classes for one test."""
+    added = []
+
+    def add(*classes):
+        class Package:
+            @hookimpl
+            def mia_eval_plugins(self):
+                return classes
+
+        added.append(plugin_manager().register(Package(), f"test-package-{len(added)}"))
+
+    yield add
+    for name in added:
+        plugin_manager().unregister(name=name)
+
+
+@pytest.fixture
+def server(tmp_path):
+    """Serves a folder on the loopback address, and counts the requests."""
+    folder, requests = tmp_path / "served", []
+    folder.mkdir()
+
+    class Handler(SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            requests.append(self.path)
+
+        def copyfile(self, source, destination):
+            data = source.read()
+            destination.write(data[:100] if "torn" in self.path else data)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as running:
+        threading.Thread(target=running.serve_forever, daemon=True).start()
+        yield SimpleNamespace(folder=folder, url=f"http://127.0.0.1:{running.server_port}", requests=requests)
+        running.shutdown()

@@ -1,0 +1,81 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from mia_eval import InputError
+from mia_eval.data.pixels import read_image
+from mia_eval.data.sets import ImageSet, load_photos
+from tests.helpers import random_images, save_images
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for seed, name in enumerate(["ann", "bob", "zoë"]):
+        save_images(tmp_path / "people" / name, random_images(2, 8, seed))
+    return tmp_path / "people"
+
+
+def test_a_folder_and_its_zips_hold_the_same(folder, tmp_path):
+    expected = ImageSet.open(folder, labelled=True)
+    for stray in (".DS_Store", "ann/._0000.png", "__MACOSX/ann/0000.png", "ann/notes.txt"):
+        (folder / stray).parent.mkdir(parents=True, exist_ok=True)
+        (folder / stray).write_text("not an image")
+    (folder / "ann" / "up").symlink_to(folder)
+    assert ImageSet.open(folder, labelled=True).sha256 == expected.sha256
+    (folder / "ann" / "up").unlink()
+    flat = shutil.make_archive(tmp_path / "flat", "zip", folder)
+    wrapped = shutil.make_archive(tmp_path / "wrapped", "zip", tmp_path, "people")
+    for path in (flat, wrapped, f"{wrapped}/people"):
+        images = ImageSet.open(path, labelled=True)
+        assert (list(images.classes), images.sha256) == (["ann", "bob", "zoë"], expected.sha256)
+
+
+GREY = np.tile(np.arange(0, 256, 16, dtype=np.uint8), (16, 1))
+
+
+def rotated(path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(GREY).rotate(90).save(path, exif=exif)
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("grey.pgm", Image.fromarray(GREY).save),
+        ("deep.png", Image.fromarray(GREY.astype(np.uint16) * 257).save),
+        ("alpha.png", Image.fromarray(GREY).convert("RGBA").save),
+        ("print.tif", Image.fromarray(GREY).convert("CMYK").save),
+        ("palette.gif", Image.fromarray(GREY).convert("P").save),
+        ("phone.png", rotated),
+    ],
+)
+def test_every_encoding_gives_the_same_pixels(tmp_path, name, save):
+    save(tmp_path / name)
+    assert torch.equal(read_image(tmp_path / name, 16), torch.tensor(GREY).expand(3, 16, 16))
+
+
+def test_a_crop_keeps_the_centre(tmp_path):
+    Image.fromarray(np.pad(GREY, ((0, 0), (8, 8)))).save(tmp_path / "wide.png")
+    assert torch.equal(read_image(tmp_path / "wide.png", 16, crop=1.0)[0], torch.tensor(GREY))
+
+
+def test_faults_are_named(folder):
+    (folder / "bob" / "torn.JPG").write_bytes(b"\xff\xd8")
+    with pytest.raises(InputError, match=r"torn\.JPG cannot be read"):
+        ImageSet.open(folder, labelled=True).classes["bob"][-1].load(8)
+    with pytest.raises(InputError, match="outside any class folder"):
+        ImageSet.open(folder / "ann", labelled=True)
+    with pytest.raises(InputError, match="does not exist"):
+        ImageSet.open(folder / "nobody", labelled=True)
+
+
+def test_the_orl_faces_are_whole_and_not_sheared(orl):
+    train, test = (ImageSet.open(path, labelled=True) for path in (orl.train, orl.test))
+    assert (len(train.classes), len(train.photos), len(test.photos)) == (40, 318, 80)
+    # The stray bytes that shear a file are all carriage returns, of value 13.
+    counts = torch.bincount(load_photos(train.photos, 92).flatten())
+    assert counts[13] < (counts[12] + counts[14]) * 0.6

@@ -1,0 +1,138 @@
+import os
+from argparse import Namespace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from torchvision import models
+
+import mia_eval
+from mia_eval import InputError
+from mia_eval.target.architectures import load_network
+from mia_eval.target.detection import class_orders
+from tests.helpers import network_of, random_images, small_network
+
+FAMILIES = [
+    "resnet34",
+    "resnext50_32x4d",
+    "densenet121",
+    "mobilenet_v2",
+    "mobilenet_v3_small",
+    "mnasnet0_5",
+    "efficientnet_b0",
+    "squeezenet1_1",
+    "shufflenet_v2_x0_5",
+    "regnet_y_400mf",
+    "convnext_tiny",
+    "swin_t",
+    "googlenet",
+    "inception_v3",
+]
+
+
+@pytest.mark.parametrize("arch", FAMILIES)
+def test_the_architecture_is_inferred_from_the_weights(arch):
+    options = {"init_weights": False} if arch in ("googlenet", "inception_v3") else {}
+    original = models.get_model(arch, num_classes=7, **options).eval()
+    name, loaded = load_network(dict(sorted(original.state_dict().items())), "test")
+    images = random_images(1, 96)
+    assert name == arch
+    assert torch.equal(loaded.eval()(images), original(images))
+
+
+def test_a_vision_transformers_size_is_read_from_its_weights(tmp_path):
+    torch.save(models.vit_b_32(num_classes=3, image_size=96).state_dict(), tmp_path / "vit.pt")
+    info = mia_eval.inspect(tmp_path / "vit.pt")
+    assert (info.arch, info.size, len(info.splits)) == ("vit_b_32", 96, 4)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda weights: weights.pop("layer3.1.conv2.weight"), "layer3.1.conv2.weight is missing"),
+        (lambda weights: weights.update(extra=torch.ones(1)), "extra is extra"),
+        (lambda weights: weights["fc.bias"].fill_(torch.nan), "NaN"),
+    ],
+)
+def test_loading_is_strict(tmp_path, change, message):
+    weights = models.resnet18(num_classes=5).state_dict()
+    change(weights)
+    torch.save(weights, tmp_path / "model.pt")
+    with pytest.raises(InputError, match=message):
+        mia_eval.inspect(tmp_path / "model.pt")
+
+
+def test_wrapped_forms_hold_the_same_model(tmp_path):
+    weights = models.resnet18(num_classes=5).state_dict()
+    save_file(weights, tmp_path / "0")
+    torch.save({"state_dict": {f"module.{k}": v for k, v in weights.items()}, "args": Namespace(lr=1)}, tmp_path / "1")
+    torch.save(
+        {"model_state_dict": {f"model._orig_mod.{k}": v for k, v in weights.items()}, "epoch": 3}, tmp_path / "2"
+    )
+    torch.save(weights, tmp_path / "3", _use_new_zipfile_serialization=False)
+    for name in "0123":
+        torch.testing.assert_close(network_of(tmp_path / name).state_dict(), weights, rtol=0, atol=0)
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_a_model_file_runs_no_code_unless_trusted(tmp_path, cli):
+    torch.save({"model": small_network(), "trap": Trap(tmp_path / "sprung")}, tmp_path / "model.pt")
+    refused = cli("inspect", tmp_path / "model.pt")
+    assert (refused.status, "--trust-model" in refused.err, (tmp_path / "sprung").exists()) == (2, True, False)
+    assert cli("inspect", tmp_path / "model.pt", "--trust-model").status == 0
+    assert (tmp_path / "sprung").exists()
+
+
+def test_preprocessing_and_class_order_are_found_by_accuracy(orl, tmp_path):
+    """A model of 48 pixels and ImageNet's normalisation, whose folders count 1, 2, ..., 10."""
+    mean, std = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+    for style, folder in (("02", "padded"), ("", "plain")):
+        (tmp_path / folder).mkdir()
+        for number in range(1, 13):
+            (tmp_path / folder / format(number, style)).symlink_to(orl.train / f"person{number:02}")
+    mia_eval.train(
+        tmp_path / "padded", tmp_path / "own.pt", size=48, set={"mean": mean, "std": std, "epochs": 30, "batch": 32}
+    )
+    torch.save(network_of(tmp_path / "own.pt").state_dict(), tmp_path / "bare.pt")
+    info = mia_eval.inspect(tmp_path / "bare.pt", private=tmp_path / "plain")
+    assert (info.size, info.mean, info.std, info.preprocessing) == (48, mean, std, "measured")
+    assert info.accuracy > 0.95
+    assert "by number" in info.class_order
+    assert mia_eval.inspect(tmp_path / "own.pt").model_dump(include={"size", "mean", "preprocessing"}) == {
+        "size": 48,
+        "mean": mean,
+        "preprocessing": "stored",
+    }
+
+
+def test_class_orders():
+    assert class_orders(["2", "10", "1"]) == [["1", "10", "2"], ["1", "2", "10"]]
+    assert class_orders(["a", "B"]) == [["B", "a"], ["a", "B"]]
+
+
+def test_a_model_at_chance_stops_the_audit_unless_its_preprocessing_is_stated(orl):
+    with pytest.raises(InputError, match="no better than chance"):
+        mia_eval.inspect(small_network(40), private=orl.train)
+    stated = {"model.size": 32, "model.mean": 0.5, "model.std": 0.5}
+    assert mia_eval.inspect(small_network(40), private=orl.train, set=stated).accuracy < 0.15
+
+
+def test_without_data_the_profile_supplies_the_size():
+    info = mia_eval.inspect(models.resnet18(num_classes=4), profile="faces-hires")
+    assert (info.size, info.preprocessing, info.splits) == (224, "assumed", ["layer1", "layer2", "layer3", "layer4"])
+
+
+def test_class_names_can_be_listed(orl, orl_model, tmp_path):
+    names = sorted(path.name for path in orl.train.iterdir())
+    (tmp_path / "names.txt").write_bytes("\r\n".join([*reversed(names), "", ""]).encode("utf-8-sig"))
+    assert mia_eval.inspect(orl_model, private=orl.train).accuracy > 0.95
+    assert (
+        mia_eval.inspect(orl_model, private=orl.train, set={"data.class_names": tmp_path / "names.txt"}).accuracy < 0.05
+    )
