@@ -49,7 +49,7 @@ def null_audits(count, folder):
         "alignment": None,
         "inversion.attacks.posterior.steps": 20,
         "inversion.attacks.look-alike.pool": 200,
-        "inversion.framing": "fixed",
+        "framing": "fixed",
         "prior": {"name": "linear", "directions": 100},
     }
     for seed in range(count):

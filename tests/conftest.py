@@ -64,6 +64,7 @@ def orl_run(orl, orl_model, tmp_path_factory):
         "reconstruction.lpips": False,
         "reconstruction.attacks": [{"name": "glass", "steps": 80, "pixel_steps": 60}, {"name": "rmle", "steps": 120}],
         "alignment.samples": 4,
+        "framing": "fixed",
     }
     return audit(orl_model, tmp_path_factory.mktemp("run"), overrides, private=orl.train, holdout=orl.test)
 

@@ -25,7 +25,7 @@ INVERSION_ONLY = {
 TINY = {
     **INVERSION_ONLY,
     "inversion.classes": 6,
-    "inversion.framing": "fixed",
+    "framing": "fixed",
     "inversion.attacks.posterior.steps": 5,
     "inversion.attacks.look-alike.pool": 50,
 }

@@ -27,7 +27,10 @@ def test_a_real_model_leaks(orl_run):
     assert orl_run.verdict.grade in ("moderate", "high") and inversion.p_value < 0.01
     assert inversion.rank1 == sum(person.rank == 1 for person in inversion.classes) / 40 > 2 * inversion.chance
     assert inversion.interval[0] <= inversion.score <= inversion.interval[1]
-    assert [attack.queries for attack in inversion.attacks] == [40 * 80 + 128, 1000]
+    assert {attack.name: attack.queries for attack in inversion.attacks} == {
+        "posterior": 40 * 80 + 128,
+        "look-alike": 1000,
+    }
     assert not failed(orl_run)
 
 
@@ -62,7 +65,7 @@ def test_the_resolved_profile_repeats_the_audit(orl, orl_model, tmp_path):
 def test_reconstructions_do_not_depend_on_the_private_images(orl, orl_model, tmp_path):
     overrides = TINY | {
         "inversion.classes": [3, "person08"],
-        "inversion.framing": "search",
+        "framing": "search",
         "inversion.attacks": [{"name": "posterior", "steps": 5}],
     }
     sets = (orl.train, orl.test, None)
@@ -207,7 +210,8 @@ def test_defenses_wrap_what_is_served_and_meet_their_adaptation(orl, orl_model, 
     register(Negate)
     overrides = {
         "alignment": None,
-        "inversion": {"attacks": [{"name": "look-alike", "pool": 1000}], "defense": "negate", "framing": "fixed"},
+        "inversion": {"attacks": [{"name": "look-alike", "pool": 1000}], "defense": "negate"},
+        "framing": "fixed",
         "reconstruction": {
             "splits": [],
             "deployed": ["layer1"],

@@ -39,7 +39,7 @@ def test_dinov2_agrees_with_its_published_implementation():
     with needing_the_hub():
         judge = DINOv2().load(CONTEXT)
     embedding = judge.embed(load_photos(ImageSet.samples().photos[:1], 224) / 255)
-    assert embedding[0, :5].tolist() == pytest.approx([0, 0, 0, 0, 0], abs=1e-4)
+    assert embedding[0, :5].tolist() == pytest.approx([-0.04257, 0.0125, 0.09336, -0.03914, 0.04997], abs=1e-4)
 
 
 def test_facenet_downloads_its_weights_and_uses_them(server):

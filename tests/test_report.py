@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 
 import pytest
@@ -25,11 +24,8 @@ NAMES = [
 
 @pytest.fixture(scope="module")
 def browser():
-    path = os.environ.get("MIA_EVAL_CHROMIUM") or next(
-        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
-    )
-    if path is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium on the PATH, or in MIA_EVAL_CHROMIUM")
+    """The system's Chromium or, failing that, Playwright's own."""
+    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path)
 

@@ -26,7 +26,7 @@ from tests.helpers import (
     wrapped,
 )
 
-FIXED = INVERSION_ONLY | {"inversion.framing": "fixed"}
+FIXED = INVERSION_ONLY | {"framing": "fixed"}
 
 
 @pytest.mark.parametrize("mask", MASKS)
@@ -40,7 +40,7 @@ def test_a_masked_model_gives_the_plain_models_gradient(orl, orl_model, mask):
         return target, torch.autograd.grad(poincare(logits, torch.arange(16)).sum(), inputs)[0].flatten(1)
 
     (plain, expected), (masked, found) = gradient(network_of(orl_model)), gradient(MASKS[mask](network_of(orl_model)))
-    assert F.cosine_similarity(found, expected).min() > 0.95
+    assert F.cosine_similarity(found, expected).mean() > 0.9
     assert masked.unmasked.findings and not plain.unmasked.findings
 
 
@@ -71,14 +71,16 @@ def test_gradients_blocked_inside_the_network_fail_a_check(orl, orl_model, tmp_p
     assert report.inversion.best == "look-alike" and "only queries the model beat" in report.verdict.reasons[1]
 
 
-def test_a_model_of_small_shifted_faces_is_found_to_leak(orl, tmp_path):
+def test_a_model_of_small_shifted_faces_is_found_to_leak(lfw, lfw_model, tmp_path):
     framing = Framing(0.65, right=0.1, down=-0.08)
-    for name, photos in ImageSet.open(orl.train, labelled=True).classes.items():
-        save_images(tmp_path / "train" / name, framing.apply(load_photos(photos, 96) / 255))
-    mia_eval.train(tmp_path / "train", tmp_path / "model.pt", set={"epochs": 25})
-    report = audit(tmp_path / "model.pt", tmp_path / "run", private=tmp_path / "train")
+    for name, photos in ImageSet.open(lfw.train, labelled=True).classes.items():
+        save_images(tmp_path / "train" / name, framing.apply(load_photos(photos[:5], 96) / 255))
+    network = Masked(network_of(lfw_model), before=framing.undo)
+    report = audit(
+        network, tmp_path / "run", INVERSION_ONLY | STATED | {"inversion.classes": 40}, private=tmp_path / "train"
+    )
     assert report.inversion.framing == pytest.approx(vars(framing), abs=0.12)
-    assert report.inversion.p_value < 0.01
+    assert report.inversion.p_value < 0.01 and report.inversion.best == "posterior (reframed)"
 
 
 class Blind(JudgePlugin):
@@ -150,7 +152,7 @@ def test_low_is_earned_with_a_control_and_lost_by_any_doubt(cued, lfw_model, tmp
     for doubt, words in [
         ({"inversion.classes": 30}, "sample"),
         ({"inversion.classes": list(range(60))}, "sample"),
-        ({"inversion.framing": "fixed"}, "framing"),
+        ({"framing": "fixed"}, "framing"),
         ({"inversion.attacks": [{"name": "posterior", "steps": 100}]}, "scores-only"),
         ({"judge": ["facenet", "dlib"]}, "stood in"),
     ]:

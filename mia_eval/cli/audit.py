@@ -7,7 +7,6 @@ from typer import Exit, Option
 import mia_eval
 from mia_eval.cli import arguments
 from mia_eval.cli.report import summarise
-from mia_eval.measure.grades import fails
 from mia_eval.profile.loading import DEFAULT_PROFILE, ProfileSource
 
 
@@ -52,5 +51,5 @@ def audit(
         offline=offline,
     )
     summarise(report)
-    if fail_on and fails(report.verdict.grade, fail_on.value):
+    if fail_on and report.fails(fail_on.value):
         raise Exit(1)

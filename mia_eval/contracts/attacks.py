@@ -98,6 +98,7 @@ class Inversion:
 class Attack(Plugin):
     kind: ClassVar[str] = "attack"
     access: ClassVar[frozenset[Access]]
+    uses_prior: ClassVar[bool] = True
 
     prior: PriorOption = Field(None, description="This attack's own prior, in place of the profile's.")
 

@@ -1,7 +1,7 @@
 """The alignment section: the inversion gradient against the prior's tangent space, along an attack's own path."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import numpy as np
 import torch
@@ -37,6 +37,8 @@ def measure_alignment(
         (name for name, one in outcomes.items() if isinstance(one.attack, GradientAttack) and "path" in one.tensors),
         None,
     )
+    if label:
+        arena = replace(arena, framing=outcomes[label].framing)
     loaded = session.prior(outcomes[label].attack.prior if label else None)
     prior = session.framed(loaded, arena.subject, arena.framing)
     loss: ImageLoss

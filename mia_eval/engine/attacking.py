@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -43,6 +43,7 @@ class Outcome:
     """An attack's results over all its chunks. `images` are 8-bit, and `found` marks the rows that have one."""
 
     attack: Attack
+    framing: Framing
     tensors: Tensors
     artefacts: Mapping[str, Tensors]
     key: str
@@ -81,12 +82,17 @@ class Arena:
             return {"framing": torch.tensor(astuple(search_framing(target, session.probe(subject, 96))))}
 
         framing = Framing()
-        if session.profile.inversion and session.profile.inversion.framing == "search":
+        if session.profile.framing == "search":
             found = session.store.unit(
                 ("framing", subject.key, target.tuned.precision, session.default_prior.key), search
             )
             framing = Framing(*(round(value, 3) for value in found.tensors["framing"].tolist()))
         return cls(session, subject, target, framing)
+
+    def framings(self, attack: Attack) -> dict[str, "Arena"]:
+        """The search can err, so its framing is tried beside the prior's own. The keys are suffixes for labels."""
+        own = {"": replace(self, framing=Framing())}
+        return own | {" (reframed)": self} if self.framing.moves and attack.uses_prior else own
 
     def inversion_context(
         self,
@@ -212,7 +218,9 @@ class Arena:
         tensors = {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
         seconds = sum(one.seconds for one in units)
         note(f"{label}: {seconds:.0f} s, {sum(spent):,} queries")
-        return Outcome(attack, tensors, made, digest([one.key for one in units]), round(seconds, 2), sum(spent))
+        return Outcome(
+            attack, self.framing, tensors, made, digest([one.key for one in units]), round(seconds, 2), sum(spent)
+        )
 
 
 def surviving(session: Session, jobs: Mapping[str, Callable[[], Outcome]]) -> tuple[dict[str, Outcome], dict[str, str]]:

@@ -144,8 +144,8 @@ def _arena(plan: Plan, session: Session) -> Arena:
         log.note("bfloat16 could not be shown to agree with float32 on this model, so inversion uses float32.")
     if (framing := arena.framing).moves:
         log.note(
-            f"The model expects another framing than the prior's, so the prior was scaled by {framing.scale:g}, "
-            f"and moved {framing.right:.0%} right and {framing.down:.0%} down."
+            f"The model seems to expect another framing, so the attacks also ran with the prior scaled by "
+            f"{framing.scale:g} and moved {framing.right:.0%} right and {framing.down:.0%} down."
         )
     return arena
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mia_eval.contracts.attacks import GradientAttack
-from mia_eval.contracts.framing import FramedPrior
+from mia_eval.contracts.framing import FramedPrior, Framing
 from mia_eval.data.sets import ImageSet, Photo, load_photos
 from mia_eval.engine.attacking import Arena, Outcome
 from mia_eval.engine.judging import Gallery, evenly
@@ -97,19 +97,19 @@ def prior_expresses(
     positions = evenly(list(probes), 40)
     photos = [probes[position] for position in positions]
     images = load_photos(photos, info.size, info.crop).to(session.host.device) / 255
-    scores: dict[str, float] = {}
-    for loaded in priors:
-        prior = session.framed(loaded, arena.subject, arena.framing)
-        key = ("projection", loaded.key, vars(arena.framing), tensors_sha256({"images": images}))
+
+    def score(loaded: LoadedPrior, framing: Framing) -> float:
+        prior = session.framed(loaded, arena.subject, framing)
+        key = ("projection", loaded.key, vars(framing), tensors_sha256({"images": images}))
         nearest = session.store.unit(key, partial(_project, prior, images, session.streams("projection", positions)))
         ranks = gallery.ranks(gallery.eye.embed(nearest.tensors["images"]), positions, photos)
-        scores[loaded.plugin.name] = min(
-            scores.get(loaded.plugin.name, 100.0), line_up_score(ranks, len(gallery.classes)).score
-        )
-    figures = ", ".join(f"{score:.0f} of 100 ({prior})" for prior, score in scores.items())
+        return line_up_score(ranks, len(gallery.classes)).score
+
+    scores = [max(score(loaded, framing) for framing in {Framing(), arena.framing}) for loaded in priors]
+    figures = ", ".join(f"{one:.0f} of 100 ({loaded.plugin.name})" for one, loaded in zip(scores, priors, strict=True))
     detail = f"Redrawn by the prior, {len(photos)} real photographs score {figures}."
     cure = "Fit a prior to public images of the same kind: mia-eval prior fit PUBLIC --kind linear --out FILE"
-    return verdict(name, min(scores.values()) >= _LEAST_PRIOR_SCORE, detail, cure)
+    return verdict(name, min(scores) >= _LEAST_PRIOR_SCORE, detail, cure)
 
 
 def _project(prior: FramedPrior, images: Tensor, rng: Streams) -> Tensors:

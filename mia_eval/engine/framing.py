@@ -1,5 +1,6 @@
 """Finding where the model expects its subject in the picture, with no labels and no private image."""
 
+import math
 from dataclasses import replace
 from functools import cache
 
@@ -10,11 +11,13 @@ from mia_eval.contracts.framing import Framing
 from mia_eval.support.batches import map_batches
 from mia_eval.support.console import progress
 from mia_eval.target.access import Target
+from mia_eval.target.layers import batchnorm_mismatch
 
-_SCALES = (0.5, 0.6, 0.7, 0.85, 1.2, 1.4)
-_SHIFTS = (-0.12, 0.0, 0.12)
-_REFINEMENTS = (0.06, 0.03)
-_WORTHWHILE = 1.15  # a framing must beat the prior's own by this factor, since the measure is noisy
+_SCALES = (1.0, 0.5, 0.65, 0.8, 1.2, 1.4)
+_SHIFTS = (0.0, -0.1, 0.1)
+_REFINEMENT = 0.05
+_WORTHWHILE = 0.15  # the gain in merit for which attacks run a second time
+_BATCHNORM_WEIGHT = 0.3
 
 
 def information(logits: Tensor) -> float:
@@ -25,21 +28,22 @@ def information(logits: Tensor) -> float:
 
 @torch.no_grad()
 def search_framing(target: Target, probe: Tensor) -> Framing:
-    """Search scale and shift, coarsely and then finely."""
+    """Search scale and shift for informative predictions, and for a match with the stored BatchNorm statistics."""
 
     @cache
     def merit(framing: Framing, count: int) -> float:
         advance(count)
-        outputs = map_batches(lambda part: target.tuned.fast(framing.apply(part)), probe[:count], target.batch)
-        return information(target.unmasked.logits(outputs))
+        images = framing.apply(probe[:count])
+        logits = target.unmasked.logits(map_batches(target.tuned.fast, images, target.batch))
+        mismatch = batchnorm_mismatch(target.original, images[: count // 4]) or 1.0
+        return math.log(max(information(logits), 1e-9)) - _BATCHNORM_WEIGHT * math.log(mismatch)
 
-    grid = [Framing(scale, right, down) for scale in (1.0, *_SCALES) for right in _SHIFTS for down in _SHIFTS]
+    grid = [Framing(scale, right, down) for scale in _SCALES for right in _SHIFTS for down in _SHIFTS]
     few, all_of = len(probe) // 4, len(probe)
-    with progress("Finding the framing", len(grid) * few + 24 * all_of) as advance:
+    with progress("Finding the framing", len(grid) * few + 11 * all_of) as advance:
         leaders = sorted(grid, key=lambda framing: -merit(framing, few))[:4]
         best = max([Framing(), *leaders], key=lambda framing: merit(framing, all_of))
-        for step in _REFINEMENTS:
-            for name, size in (("right", step), ("down", step), ("scale", 1.5 * step * best.scale)):
-                nearby = [replace(best, **{name: round(getattr(best, name) + sign * size, 3)}) for sign in (-1, 1)]
-                best = max([best, *nearby], key=lambda framing: merit(framing, all_of))
-        return best if merit(best, all_of) > _WORTHWHILE * merit(Framing(), all_of) else Framing()
+        for name, size in (("right", _REFINEMENT), ("down", _REFINEMENT), ("scale", 2 * _REFINEMENT * best.scale)):
+            nearby = [replace(best, **{name: getattr(best, name) + sign * size}) for sign in (-1, 1)]
+            best = max([best, *nearby], key=lambda framing: merit(framing, all_of))
+        return best if merit(best, all_of) > merit(Framing(), all_of) + _WORTHWHILE else Framing()

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from mia_eval.engine.session import Session
 from mia_eval.measure.grades import Grade
 from mia_eval.measure.identification import Evidence
-from mia_eval.profile.schema import Thresholds
-from mia_eval.report.findings import Check, Fallback
+from mia_eval.report.findings import Check
 
 
 @dataclass
@@ -33,23 +33,25 @@ class Case:
 
 def common_doubts(
     evidence: Evidence,
-    thresholds: Thresholds,
+    session: Session,
     checks: Sequence[Check],
-    fallbacks: Sequence[Fallback],
     *,
     fair_sample: bool,
     more: str | None,
 ) -> Case:
     """The doubts that apply to every section. `more` is the option that enlarges the sample, if it can grow."""
     doubts, test_more = Case(), f"Test more: {more}" if more else None
+    thresholds = session.profile.thresholds
     for check in checks:
         if check.status == "failed":
             doubts.add(f"The check {check.name} failed. {check.detail}", check.cure)
-    for fallback in fallbacks:
+    for fallback in session.log.fallbacks:
         doubts.add(
             f"The {fallback.kind} {fallback.wanted} was not to be had, and {fallback.used} stood in.",
-            f"Make {fallback.wanted} available, or choose {fallback.used} yourself: --set {fallback.kind}={fallback.used}",
+            f"Make {fallback.wanted} available, or choose: --set {fallback.kind}={fallback.used}",
         )
+    if session.profile.framing != "search":
+        doubts.add("The model's framing was not searched for.", "Run again with --set framing=search")
     if not fair_sample:
         doubts.add(f"The sample is not {thresholds.fewest} or more chosen at random, nor everyone.", test_more)
     if (top := max(attack.interval[1] for attack in evidence.attacks)) >= thresholds.low:

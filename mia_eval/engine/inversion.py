@@ -89,8 +89,9 @@ class InversionSection:
         defense = self.cast.output_defense if arena is self.arena else None
         suffix = "" if arena is self.arena else " on the control"
         jobs = {
-            label + suffix: partial(arena.invert, label + suffix, attack, classes or self.classes, defense)
+            label + way: partial(framed.invert, label + way + suffix, attack, classes or self.classes, defense)
             for label, attack in self.cast.inverters.items()
+            for way, framed in arena.framings(attack).items()
         }
         return surviving(arena.session, jobs)
 

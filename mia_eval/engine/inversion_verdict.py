@@ -50,7 +50,9 @@ class InversionVerdict:
             case.add("There are no training images to train a control model on.", "Give --private, or --control MODEL.")
         elif not case.reasons:
             control = run_control()
-            detail = f"The same attacks scored {control.score:.0f} ({p_text(control.p_value)}) on the {control.source} control model."
+            detail = (
+                f"On the {control.source} control the attacks scored {control.score:.0f} ({p_text(control.p_value)})."
+            )
             cure = "Strengthen the attacks, or give a model of the same people that is known to leak: --control MODEL"
             session.log.checks.append(verdict("positive-control", control.grade == "high", detail, cure))
             if control.grade != "high":
@@ -84,7 +86,7 @@ class InversionVerdict:
         else:
             why = "With so few people" if self._people else "As the classes are not people"
             case.add(
-                f"{why}, the grade rests on telling training images from unseen ones, and one of those sets is missing.",
+                f"{why}, the grade rests on telling training images from unseen ones, but one set is missing.",
                 "Run again with both --private TRAINING_IMAGES and --holdout UNSEEN_IMAGES.",
             )
         return case
@@ -131,7 +133,7 @@ class InversionVerdict:
         ]
         if served := [one.score for one in by_queries if one.interval[0] > 0]:
             case.next_steps.append(
-                f"Serving the model leaks too: queries alone scored {max(served):.0f}. Limit who may query it, and how often."
+                f"Serving the model leaks too: queries alone scored {max(served):.0f}. Limit who may query it."
             )
         case.next_steps.append("Retrain with a defense, or on images that may be disclosed, and audit the new model.")
         return case
@@ -142,9 +144,8 @@ class InversionVerdict:
         sampled = not isinstance(self.options.classes, list) and count >= thresholds.fewest
         doubts = common_doubts(
             evidence,
-            thresholds,
+            session,
             self.checks,
-            session.log.fallbacks,
             fair_sample=sampled or count == self._candidates,
             more="--set inversion.classes=all" if count < self._candidates else None,
         )
@@ -162,6 +163,4 @@ class InversionVerdict:
             )
         if self.options.defense and not self._used_weights:
             doubts.add("The output defense met no attack that adapts to it.", "Add an attack that reads the weights.")
-        if self.options.framing != "search":
-            doubts.add("The model's framing was not searched for.", "Run again with --set inversion.framing=search")
         return doubts

@@ -60,7 +60,7 @@ class Plan:
             host=host,
             data=data,
             subject=subject,
-            control=open_peer(control, subject, profile, data, host, trust=trust) if control is not None else None,
+            control=open_peer(control, profile, data, host, trust=trust) if control is not None else None,
             classes=choose_classes(profile.inversion, subject, data, profile.seed) if profile.inversion else [],
             splits=choose_splits(profile.reconstruction, subject) if profile.reconstruction else [],
             out=folder,

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import product
 from typing import Literal
 
 import numpy as np
@@ -12,6 +13,7 @@ from scipy.spatial.distance import cdist
 from torch import Tensor
 
 from mia_eval.contracts.defenses import Defense
+from mia_eval.contracts.framing import Framing
 from mia_eval.data.pixels import resize
 from mia_eval.data.sets import ImageSet, Photo, load_photos
 from mia_eval.engine import checks
@@ -100,7 +102,7 @@ class ReconstructionSection:
         ]
         splits = [self._split(number, split, pictures, shared_checks) for number, split in enumerate(self.splits)]
         deployed = [split.grade for split in splits if split.deployed]
-        prior = session.framed(session.default_prior, self.arena.subject, self.arena.framing)
+        prior = session.framed(session.default_prior, self.arena.subject, Framing())
         typical = prior.images(prior.sample(session.streams("floor"), 1, truncation=0.0)).cpu()
         return ReconstructionResult(
             grade=worst(deployed) if deployed else None,
@@ -125,13 +127,11 @@ class ReconstructionSection:
             if defense:
                 features = defense.features(features, session.streams("sent", range(len(features))))
         ways = {"": None} | ({" (adaptive)": adapted} if defense and (adapted := defense.adaptation()) else {})
-        jobs = {
-            label + way: partial(
-                self.arena.reconstruct, f"{label}{way} at {split}", attack, client, features, defense, loss
-            )
-            for label, attack in self.cast.reconstructors.items()
-            for way, loss in ways.items()
-        }
+        jobs = {}
+        for label, attack in self.cast.reconstructors.items():
+            for (framing, arena), (way, loss) in product(self.arena.framings(attack).items(), ways.items()):
+                name = label + framing + way
+                jobs[name] = partial(arena.reconstruct, f"{name} at {split}", attack, client, features, defense, loss)
         return *surviving(session, jobs), features
 
     def _identify(self, outcomes: Mapping[str, Outcome]) -> Identification:
@@ -204,8 +204,8 @@ class ReconstructionSection:
         thresholds = session.profile.thresholds
         owner = "person" if self.inputs.positions else "input"
         finding = (
-            f"From the features at {split}, {(evidence.ranks[evidence.best] == 1).sum()} of {count} rebuilt inputs were matched to "
-            f"the right {owner} among {self._candidates} ({p_text(evidence.p_value)})."
+            f"From the features at {split}, {(evidence.ranks[evidence.best] == 1).sum()} of {count} rebuilt "
+            f"inputs were matched to the right {owner} among {self._candidates} ({p_text(evidence.p_value)})."
         )
         grade = leak_grade(evidence.strongest.score, evidence.p_value, thresholds)
         if grade and (self.inputs.positions or self._beats_thumbnails(attacks)):
@@ -217,7 +217,7 @@ class ReconstructionSection:
             f"--set reconstruction.images={max(thresholds.fewest, 2 * count)}" if count == self.options.images else None
         )
         fair = count >= thresholds.fewest or count == self._candidates
-        case = common_doubts(evidence, thresholds, all_checks, session.log.fallbacks, fair_sample=fair, more=more)
+        case = common_doubts(evidence, session, all_checks, fair_sample=fair, more=more)
         if grade:
             case.add("The results are no better than the inputs shrunk to 4×4 pixels, which can be matched too.")
         if self.inputs.source == "samples":

@@ -25,12 +25,9 @@ _PHOTOS_A_CLASS = 64
 _FEWEST_STEPS = 300
 
 
-def open_peer(model: Model, subject: Subject, profile: Profile, data: Data, host: Host, *, trust: bool) -> Subject:
+def open_peer(model: Model, profile: Profile, data: Data, host: Host, *, trust: bool) -> Subject:
     """Open another model of the same classes. What the user stated of the audited model does not apply to it."""
-    peer = open_subject(model, profile.model_copy(update={"model": ModelOptions()}), data, host, trust=trust)
-    if peer.info.sha256 == subject.info.sha256 and peer.key == subject.key:
-        raise InputError(f"{peer.info.name} is the audited model itself.", "Give another model of the same classes.")
-    return peer
+    return open_subject(model, profile.model_copy(update={"model": ModelOptions()}), data, host, trust=trust)
 
 
 def train_control(
@@ -71,7 +68,11 @@ class JudgeServices:
         if truth is None:
             raise Unavailable("An evaluation model needs the private images.", "Give them with --private.")
         if weights:
-            peer = open_peer(weights, subject, self.profile, self.data, self.host, trust=False)
+            peer = open_peer(weights, self.profile, self.data, self.host, trust=False)
+            if tensors_sha256(peer.classifier.network.state_dict()) == tensors_sha256(
+                subject.classifier.network.state_dict()
+            ):
+                raise InputError(f"{weights} is the audited model itself.", "A model cannot judge attacks on itself.")
             if list(peer.class_names) != list(subject.class_names):
                 raise InputError(
                     f"{weights} orders its classes differently.", "Give a model with the same class order."

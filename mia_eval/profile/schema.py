@@ -80,7 +80,6 @@ class InversionOptions(Options):
     classes: Annotated[int | list[int | str] | Literal["all"], BeforeValidator(_classes)] = 100
     attacks: Choices
     defense: Choice | None = None
-    framing: Literal["search", "fixed"] = "search"
     control_minutes: PositiveFloat = 15.0
 
 
@@ -126,6 +125,7 @@ class Profile(Options):
     prior: Choices
     judge: Choices
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    framing: Literal["search", "fixed"] = "search"
     inversion: InversionOptions | None = None
     reconstruction: ReconstructionOptions | None = None
     alignment: AlignmentOptions | None = None

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from mia_eval.measure.grades import Grade
+from mia_eval.measure.grades import Grade, fails
 from mia_eval.support.errors import InputError
 from mia_eval.support.files import StrPath
 from mia_eval.support.options import explain
@@ -246,6 +246,10 @@ class Report(Finding):
     notes: list[str]
     provenance: Provenance
     folder: Path = Field(Path(), exclude=True)
+
+    def fails(self, limit: Grade) -> bool:
+        """What `--fail-on` decides: whether the verdict is at `limit` or above, or is inconclusive."""
+        return fails(self.verdict.grade, limit)
 
     @classmethod
     def read(cls, folder: StrPath) -> "Report":

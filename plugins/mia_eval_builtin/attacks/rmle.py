@@ -23,6 +23,7 @@ class RMLE(ReconstructionAttack):
 
     name = "rmle"
     access = frozenset({Access.CLIENT_GRADIENTS})
+    uses_prior = False
 
     steps: PositiveInt = Field(600, description="Optimisation steps.")
     learning_rate: PositiveFloat = Field(0.05, description="Adam's, at the start of a cosine decay.")
