@@ -78,9 +78,8 @@ def main():
     least = min(coverage(count, rate) for count in (10, 40, 100) for rate in (0.01, 0.05, 0.2, 0.6))
     print(f"Least coverage of the 95% intervals: {least:.1%}")
     for candidates in (100, 10_000):
-        print(
-            f"One leak among {candidates:,} classes: mean score {np.mean([leak(candidates, seed).strongest.score for seed in range(20)]):.1f}"
-        )
+        score = np.mean([leak(candidates, seed).strongest.score for seed in range(20)])
+        print(f"One leak among {candidates:,} classes: mean score {score:.1f}")
     rng = np.random.default_rng(0)
     tally("null matrices", (identify(*null_distances(rng), seed).p_value for seed in range(options.matrices)))
     with tempfile.TemporaryDirectory() as folder:

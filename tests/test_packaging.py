@@ -34,7 +34,8 @@ def test_the_wheel_holds_everything_and_audits_on_its_own(orl_model, tmp_path):
 
     program = f"""
 import mia_eval, mia_eval_builtin, mia_eval_profiles, mia_eval_reports
-assert all({str(site)!r} in module.__file__ for module in (mia_eval, mia_eval_builtin, mia_eval_profiles, mia_eval_reports))
+for module in (mia_eval, mia_eval_builtin, mia_eval_profiles, mia_eval_reports):
+    assert {str(site)!r} in module.__file__
 mia_eval.audit({str(orl_model)!r}, set={{"inversion": None, "reconstruction": None, "alignment.samples": 2}})
 """
     subprocess.run(

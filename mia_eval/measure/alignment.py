@@ -12,7 +12,7 @@ from mia_eval.support.errors import InputError
 Decode = Callable[[Tensor], Tensor]
 
 _SMALLEST_SINGULAR_VALUE = 1e-6  # relative to the largest; below it a float32 Jacobian holds only rounding
-_KEEPS_LESS = 4  # forward mode stores no activations, so it takes this many times a gradient's batch
+_KEEPS_LESS = 3  # forward mode stores no activations, so it takes this many times a gradient's batch
 _ROWS, _COLUMNS = 128, 2048
 
 

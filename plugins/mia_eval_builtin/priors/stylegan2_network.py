@@ -5,15 +5,14 @@ Modulation scales a convolution's inputs and outputs, not its weights, so that o
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mia_eval.sdk import Prior, Tensors, Weights
+from mia_eval_builtin.priors.stylegan2_steps import SLOPE, Convolve, Finish
 
-_SLOPE = 0.2
 _GAIN = math.sqrt(2)
 
 
@@ -50,42 +49,6 @@ def _clamped(values: Tensor, limit: float | None) -> Tensor:
     return values if limit is None else values.clamp(-limit, limit)
 
 
-class _Finish(torch.autograd.Function):
-    """Demodulation, bias, noise, activation and clamp as one step.
-
-    Written as five, each would pass over every tangent of a Jacobian, and would store its own copy for a gradient.
-    """
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(features: Tensor, scale: Tensor, bias: Tensor, noise: Tensor, limit: float) -> Tensor:
-        return F.leaky_relu(features * scale + bias + noise, _SLOPE).clamp(-limit, limit)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        features, scale, _, _, ctx.limit = inputs
-        ctx.save_for_backward(features, scale, output)
-        ctx.save_for_forward(features, scale, output)
-
-    @staticmethod
-    def _terms(ctx: Any) -> tuple[Tensor, Tensor, Tensor]:
-        features, scale, output = ctx.saved_tensors
-        output = output.detach()
-        return features, scale, torch.where(output > 0, 1.0, _SLOPE) * (output.abs() < ctx.limit)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        features, scale, slope = _Finish._terms(ctx)
-        gradient = gradient * slope
-        return gradient * scale, (gradient * features).sum((2, 3), keepdim=True), None, None, None
-
-    @staticmethod
-    def jvp(ctx: Any, of_features: Tensor, of_scale: Tensor, *_: Any) -> Tensor:
-        features, scale, slope = _Finish._terms(ctx)
-        return torch.addcmul(of_features * (scale * slope), features * slope, of_scale)
-
-
 class _Layer(nn.Module):
     """A modulated 3×3 convolution. The activation's gain is folded into the terms before it."""
 
@@ -106,12 +69,12 @@ class _Layer(nn.Module):
         style = self.style(latents)
         features = features * style[:, :, None, None]
         if self.upsamples:
-            features = F.conv_transpose2d(features, self.weight, stride=2)
-            features = F.conv2d(features, self.blur, padding=1, groups=len(self.blur))
+            features = Convolve.apply(features, self.weight, True, 2, 0, 1)
+            features = Convolve.apply(features, self.blur, False, 1, 1, len(self.blur))
         else:
-            features = F.conv2d(features, self.weight, padding=1)
+            features = Convolve.apply(features, self.weight, False, 1, 1, 1)
         demodulation = _GAIN * (F.linear(style.square(), self.energy) + 1e-8).rsqrt()
-        return _Finish.apply(features, demodulation[:, :, None, None], self.bias, self.noise, self.clamp or math.inf)
+        return Finish.apply(features, demodulation[:, :, None, None], self.bias, self.noise, self.clamp or math.inf)
 
 
 class _ToRGB(nn.Module):
@@ -159,14 +122,14 @@ class StyleGAN2Prior(Prior):
 
         samples = self._map(torch.randn(10_000, self.noise_size, generator=torch.Generator().manual_seed(0)))
         self.average = nn.Buffer(tensors.pop("mapping.w_avg", samples.mean(0)))
-        self.spread, self.centre = map(nn.Buffer, torch.std_mean(F.leaky_relu(samples, 1 / _SLOPE), dim=0))
+        self.spread, self.centre = map(nn.Buffer, torch.std_mean(F.leaky_relu(samples, 1 / SLOPE), dim=0))
         if tensors:
             raise ValueError(f"it has the unknown tensor {next(iter(tensors))}")
 
     def _map(self, noise: Tensor) -> Tensor:
         latents = torch.cat([_unit(noise), self.condition.expand(len(noise), -1)], dim=1)
         for layer in self.mapping:
-            latents = F.leaky_relu(layer(latents), _SLOPE)
+            latents = F.leaky_relu(layer(latents), SLOPE)
         return latents
 
     def latents(self, noise: Tensor, truncation: float = 1.0) -> Tensor:
@@ -177,10 +140,10 @@ class StyleGAN2Prior(Prior):
 
     def to_standard(self, latents: Tensor) -> Tensor:
         """P space, which undoes the mapping network's last activation."""
-        return (F.leaky_relu(latents, 1 / _SLOPE) - self.centre) / self.spread
+        return (F.leaky_relu(latents, 1 / SLOPE) - self.centre) / self.spread
 
     def from_standard(self, coordinates: Tensor) -> Tensor:
-        return F.leaky_relu(self.centre + self.spread * coordinates, _SLOPE)
+        return F.leaky_relu(self.centre + self.spread * coordinates, SLOPE)
 
     def decode(self, latents: Tensor) -> Tensor:
         styles = self.extend(latents).unbind(1)

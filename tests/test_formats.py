@@ -1,0 +1,65 @@
+"""What users have stored must keep opening. Never regenerate these examples: add one for each new format."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from torchvision.models import shufflenet_v2_x0_5
+
+import mia_eval
+from mia_eval import InputError
+from mia_eval.engine.cast import Cast
+from mia_eval.engine.store import check_folder
+from mia_eval.profile.loading import ProfileSource
+
+RUN = Path(__file__).parent / "formats" / "run-1"
+
+
+def saved_model(path, version):
+    card = {
+        **{"format": version, "arch": "shufflenet_v2_x0_5", "size": 40, "mean": [0.1, 0.2, 0.3], "std": [1, 1, 1]},
+        **{"class_names": ["b", "a"], "defense": {"name": "negative-smoothing", "alpha": -0.05}},
+        **{"recipe": {"epochs": 1}, "accuracy": 0.5},
+    }
+    torch.save({"mia_eval": card, "state_dict": shufflenet_v2_x0_5(num_classes=2).state_dict()}, path)
+    return path
+
+
+def saved_prior(path, version):
+    codes = torch.full((1, 12), 100, dtype=torch.int8)
+    tensors = {"mean": torch.full((3, 2, 2), 0.5), "codes": codes, "scales": torch.tensor([0.001])}
+    save_file(tensors, path, {"mia_eval": json.dumps({"kind": "linear", "format": version, "licence": "CC0"})})
+    return path
+
+
+def test_a_model_of_format_1(tmp_path):
+    info = mia_eval.inspect(saved_model(tmp_path / "model.pt", 1))
+    assert (info.size, info.mean, info.defense) == (40, (0.1, 0.2, 0.3), "negative-smoothing")
+
+
+def test_a_prior_of_format_1(tmp_path):
+    prior = mia_eval.load_prior("linear", weights=saved_prior(tmp_path / "prior", 1))
+    torch.testing.assert_close(prior.decode(torch.tensor([[2.0]])), torch.full((1, 3, 2, 2), 0.7))
+
+
+def test_a_run_of_format_1(tmp_path):
+    """An audit of a random network on pictures of noise, without its units and rendered reports."""
+    run = shutil.copytree(RUN, tmp_path / "run")
+    check_folder(run)
+    assert Cast.of(ProfileSource.read(run / "profile.yaml").resolve()).inverters["posterior"].steps == 2
+    report = mia_eval.render(run)
+    assert json.loads((run / "report.json").read_text()) == json.loads((RUN / "report.json").read_text())
+    assert report.model.sha256 in (run / "report.html").read_text()
+
+
+def test_a_later_format_asks_for_an_upgrade(tmp_path):
+    (tmp_path / "report.json").write_text('{"format": 2}')
+    with pytest.raises(InputError, match="Upgrade"):
+        mia_eval.render(tmp_path)
+    with pytest.raises(InputError, match="Upgrade"):
+        mia_eval.inspect(saved_model(tmp_path / "model.pt", 2))
+    with pytest.raises(InputError, match="Upgrade"):
+        mia_eval.load_prior("linear", weights=saved_prior(tmp_path / "prior", 2))
