@@ -15,7 +15,11 @@ from mia_eval.target.checkpoint import read_checkpoint
 # `posterior` without its damping, whitening and fine directions: what they are measured against.
 PLAIN = {
     "name": "posterior",
-    **{"steps": 200, "penalty": 0.006, "noise": 0.3, "damping": 0, "whitening": 0},
+    "steps": 200,
+    "penalty": 0.006,
+    "noise": 0.3,
+    "damping": 0,
+    "whitening": 0,
     "prior": {"name": "linear", "directions": 256},
 }
 

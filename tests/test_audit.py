@@ -1,6 +1,5 @@
 import json
 import shutil
-import stat
 from copy import deepcopy
 
 import pytest
@@ -50,7 +49,7 @@ def test_smoothing_raises_alignment(orl_run):
 
 
 def test_the_folder_is_private_and_holds_the_findings(orl_run):
-    assert stat.S_IMODE(orl_run.folder.stat().st_mode) == 0o700
+    assert [path for path in (orl_run.folder, *orl_run.folder.rglob("*")) if path.stat().st_mode & 0o077] == []
     assert mia_eval.Report.read(orl_run.folder) == orl_run
     assert json.loads((orl_run.folder / "report.json").read_text())["format"] == 1
 
@@ -247,9 +246,11 @@ def test_the_papers_metrics_are_measured_or_explained(orl, orl_model, tmp_path):
         "papers": {"accuracy": judge, "face_distance": "facenet", "distribution": "dlib"},
     }
     found = {
-        (m.name, m.attack): m for m in audit(orl_model, tmp_path / "run", overrides, private=orl.train).inversion.papers
+        (m.name, m.attack): m
+        for m in audit(orl_model, tmp_path / "run", overrides, private=orl.train, holdout=orl.test).inversion.papers
     }
     assert found["Acc@5", "posterior"].value >= max(0.4, found["Acc@1", "posterior"].value)
+    assert found["Acc@1", "real held-out images"].value > 0.5
     assert found["KNN distance", "ppa"].value > 0 and 0 <= found["recall", "ppa"].value <= 1
     assert "candidates" in found["recall", "posterior"].detail and "over 128 images" in found["FID", "ppa"].detail
     assert found["FaceNet distance", None].value is None

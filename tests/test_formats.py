@@ -20,9 +20,15 @@ RUN = Path(__file__).parent / "formats" / "run-1"
 
 def saved_model(path, version):
     card = {
-        **{"format": version, "arch": "shufflenet_v2_x0_5", "size": 40, "mean": [0.1, 0.2, 0.3], "std": [1, 1, 1]},
-        **{"class_names": ["b", "a"], "defense": {"name": "negative-smoothing", "alpha": -0.05}},
-        **{"recipe": {"epochs": 1}, "accuracy": 0.5},
+        "format": version,
+        "arch": "shufflenet_v2_x0_5",
+        "size": 40,
+        "mean": [0.1, 0.2, 0.3],
+        "std": [1, 1, 1],
+        "class_names": ["b", "a"],
+        "defense": {"name": "negative-smoothing", "alpha": -0.05},
+        "recipe": {"epochs": 1},
+        "accuracy": 0.5,
     }
     torch.save({"mia_eval": card, "state_dict": shufflenet_v2_x0_5(num_classes=2).state_dict()}, path)
     return path

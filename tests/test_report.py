@@ -106,7 +106,10 @@ def named_run(orl, orl_model, tmp_path_factory):
             "alignment": {"samples": 1},
         }
     )
-    return audit(network_of(orl_model), root / "run", overrides, private=root / "train", public=root / "train")
+    (profile := root / "secret-project.yaml").write_text("extends: faces-quick")
+    return audit(
+        network_of(orl_model), root / "run", overrides, profile=profile, private=root / "train", public=root / "train"
+    )
 
 
 def test_names_stay_text_in_html(browser, named_run):

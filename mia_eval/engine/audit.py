@@ -27,7 +27,7 @@ from mia_eval.report.rendering import write_report
 from mia_eval.support.console import note, printable
 from mia_eval.support.errors import Unavailable
 from mia_eval.support.files import StrPath
-from mia_eval.support.host import Host
+from mia_eval.support.host import Host, true_float32
 
 
 def audit(
@@ -57,7 +57,7 @@ def audit(
     _announce(plan, log)
     attacks = [*plan.cast.inverters.values(), *plan.cast.reconstructors.values()]
     priors = load_priors(plan.cast.priors, [attack.prior for attack in attacks if attack.prior], host, log)
-    with RunStore.open(plan.out, host, plan.profile.seed) as store:
+    with RunStore.open(plan.out, host, plan.profile.seed) as store, true_float32():
         session = Session(plan.profile, printable(source.name), host, store, log, *priors, data.public)
         report = _carry_out(plan, session, started)
         write_report(report, store.draft)
@@ -112,7 +112,7 @@ def _carry_out(plan: Plan, session: Session, started: float) -> Report:
         inversion, outcomes = section.run(shared_checks)
         if profile.papers and data.truth:
             eyes = {role: partial(look_with, judge) for role, judge in plan.cast.paper_judges.items()}
-            inversion.papers = paper_metrics(eyes, outcomes, plan.classes, data.truth)
+            inversion.papers = paper_metrics(eyes, outcomes, plan.classes, data)
     if options := profile.reconstruction:
         people = gallery if profile.data.classes_are == "people" else None
         inputs = Inputs.choose(options.images, data, people, profile.seed)

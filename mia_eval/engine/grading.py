@@ -6,7 +6,7 @@ from typing import Any
 
 from mia_eval.engine.session import Session
 from mia_eval.measure.grades import Grade
-from mia_eval.measure.identification import Evidence
+from mia_eval.measure.identification import Evidence, Identification
 from mia_eval.report.findings import Check
 
 
@@ -58,6 +58,8 @@ def common_doubts(
         doubts.add(
             f"A score as high as {top:.0f} cannot be ruled out, and `low` needs it under {thresholds.low:g}.", test_more
         )
+    if isinstance(evidence, Identification) and (exposed := int(evidence.stands_out.sum())):
+        doubts.add(f"{exposed} of those tested stand out as recognised.", "Look at the closest matches yourself.")
     return doubts
 
 

@@ -153,10 +153,6 @@ class InversionVerdict:
             doubts.add(
                 "Some classes have no private images, and so could not be sampled.", "Give images of every class."
             )
-        if isinstance(evidence, Identification) and (exposed := int(evidence.stands_out.sum())):
-            doubts.add(
-                f"{exposed} of the people stand out as recognised.", "Look at who is marked in the table of people."
-            )
         if all(outcome.access != "scores" for outcome in self.outcomes.values()):
             doubts.add(
                 "No scores-only attack ran, so blocked gradients may be the cause.", "Add one to inversion.attacks."

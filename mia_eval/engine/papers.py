@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mia_eval.data.sets import ImageSet
+from mia_eval.data.sets import ImageSet, load_photos
 from mia_eval.engine.attacking import Outcome
 from mia_eval.engine.judging import Eye, evenly
+from mia_eval.engine.subject import Data
 from mia_eval.measure.distributions import NEIGHBOURS, coverage_figures, frechet_distance, nearest_distance
 from mia_eval.measure.intervals import Floats
 from mia_eval.report.findings import PaperMetric
@@ -26,10 +27,11 @@ Figure = tuple[str, float | str]  # a metric, and its value or why it is left ou
 
 
 def paper_metrics(
-    eyes: Mapping[str, Callable[[], Eye]], outcomes: Mapping[str, Outcome], classes: Sequence[int], truth: ImageSet
+    eyes: Mapping[str, Callable[[], Eye]], outcomes: Mapping[str, Outcome], classes: Sequence[int], data: Data
 ) -> list[PaperMetric]:
     """`eyes` loads the judge of each role that the profile fills."""
-    metrics = []
+    metrics, truth = [], data.truth
+    assert truth
     for role, names in _METRICS.items():
         try:
             eye, reason = eyes[role]() if role in eyes else None, f"The profile names no judge in papers.{role}."
@@ -38,6 +40,8 @@ def paper_metrics(
         if eye is None:
             metrics += [PaperMetric(name=name, attack=None, value=None, detail=reason) for name in names]
             continue
+        if role == "accuracy" and eye.judge.classify and data.holdout:
+            metrics.append(_own_accuracy(eye, data.holdout))
         groups = [evenly(truth.classes[eye.subject.class_names[index]], _PHOTOS_A_CLASS) for index in classes]
         real = np.split(
             eye.embed_photos([photo for group in groups for photo in group]), np.cumsum([len(g) for g in groups])[:-1]
@@ -54,6 +58,14 @@ def paper_metrics(
                     )
                 )
     return metrics
+
+
+def _own_accuracy(eye: Eye, holdout: ImageSet) -> PaperMetric:
+    """Acc@1 can be read only beside what the evaluation model gets on real images."""
+    photos, outputs = evenly(holdout.photos, 500), {name: index for index, name in enumerate(eye.subject.class_names)}
+    images = load_photos(photos, eye.judge.size, eye.subject.info.crop)[:, None]
+    value = dict(_accuracy(eye, images, [outputs[photo.label] for photo in photos]))["Acc@1"]
+    return PaperMetric(name="Acc@1", attack="real held-out images", value=float(value), detail=eye.plugin.name)
 
 
 def _nearest(made: Floats, real: Sequence[Floats]) -> float:

@@ -28,6 +28,7 @@ from mia_eval.measure.identification import Identification, identify
 from mia_eval.measure.intervals import Floats, mean_interval
 from mia_eval.profile.schema import ReconstructionOptions
 from mia_eval.report.findings import Check, Pair, ReconstructionAttackResult, ReconstructionResult, SplitResult
+from mia_eval.support.console import note
 from mia_eval.support.errors import Unavailable
 from mia_eval.target.access import Client
 from mia_eval.target.layers import in_depth_order, is_whole_cut
@@ -90,7 +91,8 @@ class ReconstructionSection:
         try:
             distance, weights = similarity.load_lpips(session.host, None if wanted is True else wanted)
         except Unavailable as error:
-            session.log.note(f"LPIPS is left out: {error.cause}")
+            note(f"warning: {error}", style="yellow")
+            session.log.note("LPIPS is left out, as its weights were not to be had.")
             return None
         session.log.used("LPIPS", weights)
         return distance
@@ -216,7 +218,7 @@ class ReconstructionSection:
         more = (
             f"--set reconstruction.images={max(thresholds.fewest, 2 * count)}" if count == self.options.images else None
         )
-        fair = count >= thresholds.fewest or count == self._candidates
+        fair = count >= thresholds.fewest or (bool(self.inputs.positions) and count == self._candidates)
         case = common_doubts(evidence, session, all_checks, fair_sample=fair, more=more)
         if grade:
             case.add("The results are no better than the inputs shrunk to 4×4 pixels, which can be matched too.")

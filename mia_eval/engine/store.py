@@ -64,6 +64,7 @@ class RunStore:
             path.mkdir(parents=True, exist_ok=True)
             path.chmod(0o700)
             (path / _MARK).write_text(_NOTICE)
+            (path / _MARK).chmod(0o600)
             lock = FileLock(path / ".lock", mode=0o600).acquire(blocking=False)
         except Timeout:
             raise InputError(f"Another audit is running in {path}.", "Wait for it, or give another --out.") from None
@@ -120,6 +121,8 @@ class RunStore:
                 place.parent.mkdir(parents=True, exist_ok=True)
                 file.replace(place)
         shutil.rmtree(self.draft)
+        for folder in self.path.glob("**/"):  # so that they stay private when copied out
+            folder.chmod(0o700)
         return shelf
 
     def _published_id(self) -> str | None:

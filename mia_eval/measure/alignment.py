@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mia_eval.support.batches import fit_batch, in_batches
 from mia_eval.support.errors import InputError
+from mia_eval.support.host import true_float32
 
 Decode = Callable[[Tensor], Tensor]
 
@@ -27,14 +28,14 @@ class TangentSpace:
         def change(direction: Tensor) -> Tensor:
             return torch.func.jvp(decode, (latent[None],), (direction.view_as(latent)[None],))[1].flatten()
 
-        with torch.no_grad(), warnings.catch_warnings():
+        def fill(part: slice) -> None:
+            self.jacobian[part] = torch.vmap(change)(directions[part])
+
+        directions = torch.eye(latent.numel()).to(latent)
+        with torch.no_grad(), true_float32(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*torch.jit.script")  # torch's forward mode warns of its own insides
-            directions = torch.eye(latent.numel()).to(latent)
             self.jacobian = latent.new_empty(len(directions), decode(latent[None]).numel())
-            for part, rows in in_batches(
-                lambda part: (part, torch.vmap(change)(directions[part])), len(directions), _KEEPS_LESS * batch
-            ):
-                self.jacobian[part] = rows
+            list(in_batches(fill, len(directions), _KEEPS_LESS * batch))
         if self.jacobian.device.type == "mps":  # it has no float64
             self.jacobian = self.jacobian.cpu()
         gram = self.jacobian.new_zeros(latent.numel(), latent.numel(), dtype=torch.float64)

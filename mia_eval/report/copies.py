@@ -64,6 +64,11 @@ def redacted(original: Report) -> Report:
     for fallback in report.fallbacks:
         fallback.reason = _HIDDEN
     record = report.provenance
+    if record.profile_name != record.based_on:  # it is a file's name
+        graded = [report.inversion, *(report.reconstruction.splits if report.reconstruction else ())]
+        for reasons in (report.verdict.reasons, *(section.reasons for section in graded if section)):
+            reasons[:] = [line.replace(f"profile {record.profile_name}", f"profile {_HIDDEN}") for line in reasons]
+        record.profile_name = _HIDDEN
     for images in record.data:
         images.name = _HIDDEN
     for weights in record.weights:

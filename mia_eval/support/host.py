@@ -2,6 +2,7 @@
 
 import os
 import urllib.request
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
@@ -94,6 +95,11 @@ class Host:
             return Path(hub.hf_hub_download(repository, name))
         except Exception as error:  # the hub's HTTP library, and so its errors, differ between its versions
             raise Unavailable(f"{repository} could not be downloaded ({gist(error)}).", cure) from None
+
+
+def true_float32() -> AbstractContextManager[object]:
+    """By default, CUDA rounds the inputs of a float32 convolution to TF32's ten bits."""
+    return torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False)
 
 
 def _announce(name: str, size: int, licence: str) -> None:

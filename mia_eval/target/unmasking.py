@@ -72,7 +72,7 @@ def _tracks(inner: Tensor, served: Tensor) -> bool:
     """Whether the served outputs come, class by class, from these. Noise and a saturated softmax weaken the link."""
     if torch.equal(inner.argsort(1), served.argsort(1)):
         return True
-    first, second = (values.double() - values.double().mean(1, keepdim=True) for values in (inner, served))
+    first, second = (values - values.mean(1, keepdim=True) for values in (inner.cpu().double(), served.cpu().double()))
     same_choice = (first.argmax(1) == second.argmax(1)).all()
     first, second = ((values - values.mean(0)).flatten() for values in (first, second))
     correlation = first @ second / (first.norm() * second.norm())
