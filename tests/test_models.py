@@ -1,6 +1,7 @@
 import os
 from argparse import Namespace
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -10,7 +11,7 @@ import mia_eval
 from mia_eval import InputError
 from mia_eval.target.architectures import load_network
 from mia_eval.target.detection import class_orders
-from tests.helpers import network_of, random_images, small_network
+from tests.helpers import STATED, TINY, audit, network_of, random_images, small_network
 
 FAMILIES = [
     "resnet34",
@@ -65,13 +66,68 @@ def test_loading_is_strict(tmp_path, change, message):
 def test_wrapped_forms_hold_the_same_model(tmp_path):
     weights = models.resnet18(num_classes=5).state_dict()
     save_file(weights, tmp_path / "0")
-    torch.save({"state_dict": {f"module.{k}": v for k, v in weights.items()}, "args": Namespace(lr=1)}, tmp_path / "1")
+    torch.save(
+        {
+            "state_dict": {f"module.{k}": v for k, v in weights.items()},
+            "args": Namespace(lr=1),
+            "best": np.float32(0.9),
+            "curve": np.ones(3),
+            "folder": tmp_path,
+        },
+        tmp_path / "1",
+    )
     torch.save(
         {"model_state_dict": {f"model._orig_mod.{k}": v for k, v in weights.items()}, "epoch": 3}, tmp_path / "2"
     )
     torch.save(weights, tmp_path / "3", _use_new_zipfile_serialization=False)
     for name in "0123":
         torch.testing.assert_close(network_of(tmp_path / name).state_dict(), weights, rtol=0, atol=0)
+
+
+def test_of_several_sets_of_weights_the_audited_one_is_named(tmp_path):
+    plain, averaged = (models.resnet18(num_classes=classes).state_dict() for classes in (3, 4))
+    torch.save(
+        {"ema": averaged, "state_dict": {f"net.{name}": value.half() for name, value in plain.items()}},
+        tmp_path / "model.ckpt",
+    )
+    first, second = (mia_eval.inspect(tmp_path / "model.ckpt", set={"model.key": key}) for key in (None, "ema"))
+    assert (first.classes, first.part, second.classes) == (3, "state_dict (the file also holds ema)", 4)
+    with pytest.raises(InputError, match="Did you mean 'ema'"):
+        mia_eval.inspect(tmp_path / "model.ckpt", set={"model.key": "emma"})
+
+
+def test_a_grey_stem_and_a_dropout_head(orl, orl_model, tmp_path):
+    network = network_of(orl_model)
+    network.conv1.weight.data = network.conv1.weight.sum(1, keepdim=True)
+    network.fc = torch.nn.Sequential(torch.nn.Dropout(), network.fc)
+    torch.save(network.state_dict(), tmp_path / "grey.pt")
+    info = mia_eval.inspect(tmp_path / "grey.pt", private=orl.test, set={"model.size": 64})
+    assert (info.channels, info.accuracy) == ("grey", mia_eval.inspect(orl_model, private=orl.test).accuracy)
+    assert audit(tmp_path / "grey.pt", tmp_path / "run", TINY | STATED).inversion.attacks[0].name == "posterior"
+
+
+def test_swapped_channels_are_found(lfw, lfw_model):
+    network = network_of(lfw_model)
+    assert mia_eval.inspect(network, private=lfw.test).channels == "rgb"
+    network.conv1.weight.data = network.conv1.weight.flip(1)
+    info = mia_eval.inspect(network, private=lfw.test)
+    assert (info.channels, info.accuracy) == ("bgr", mia_eval.inspect(lfw_model, private=lfw.test).accuracy)
+
+
+@pytest.mark.parametrize(
+    "pack", [lambda h, o: (h, o), lambda h, o: [o, h], lambda h, o: (o, {"h": h}), lambda h, o: {"logits": o, "h": h}]
+)
+def test_logits_are_found_among_other_outputs(pack):
+    class Packed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = small_network()[:-1], torch.nn.Linear(64, 7)
+
+        def forward(self, images):
+            features = self.body(images)
+            return pack(features, self.head(features))
+
+    assert mia_eval.inspect(Packed()).classes == 7
 
 
 class Trap:

@@ -3,11 +3,13 @@ import torch
 from torch.nn import functional as F
 
 import mia_eval
+from benchmarks.masks import Masked
 from mia_eval import InputError
-from mia_eval.sdk import Batch, Defense
+from mia_eval.sdk import Batch, Defense, Host
 from mia_eval.target.checkpoint import read_checkpoint
+from mia_eval.training.loop import Examples, Recipe, fit
 from mia_eval_builtin import NegativeSmoothing
-from tests.helpers import network_of
+from tests.helpers import CPU, network_of, random_images, wrapped
 
 SMALL = {"arch": "shufflenet_v2_x0_5", "size": 32}
 
@@ -57,6 +59,17 @@ def test_negative_smoothing_mirrors_positive_smoothing_on_its_schedule(done, alp
     logits, labels = torch.randn(4, 6, generator=torch.Generator().manual_seed(0)), torch.arange(4)
     expected = 2 * F.cross_entropy(logits, labels) - F.cross_entropy(logits, labels, label_smoothing=-alpha)
     torch.testing.assert_close(NegativeSmoothing().loss(logits, Batch(None, labels, done)), expected)
+
+
+def test_a_network_that_flattens_with_view_can_be_trained():
+    network = torch.nn.Sequential(
+        Masked(torch.nn.Conv2d(3, 4, 3), after=lambda features: features.view(len(features), -1)),
+        torch.nn.Linear(144, 2),
+    )
+    images, labels = random_images(16, 8), torch.arange(16) % 2
+    classifier = wrapped(network, 8)
+    fit(classifier, Examples((255 * images).byte(), labels), Recipe(augment=False), Host(CPU))
+    assert torch.equal(classifier(images).argmax(1), labels)
 
 
 def test_training_never_overwrites_a_model(orl, orl_model):

@@ -56,6 +56,13 @@ def test_a_model_masked_at_both_ends_is_found_to_leak(orl, orl_model, tmp_path):
     assert sum("blocks gradients" in note or "alters its logits" in note for note in report.notes) == 2
 
 
+def test_rounding_is_bridged_before_a_flat_first_layer():
+    plain, images = nn.Sequential(nn.Flatten(), nn.Linear(192, 5)), random_images(8, 8).requires_grad_()
+    target = Target.prepare(wrapped(MASKS["input rounded"](plain), 8), images.detach(), bfloat16=False)
+    target.tuned.fast(images)[:, 0].sum().backward()
+    torch.testing.assert_close(images.grad[0].flatten(), 2 * plain[1].weight[0], rtol=0.01, atol=0)
+
+
 def test_reordered_outputs_are_not_mistaken_for_the_heads(orl_model):
     network = Masked(network_of(orl_model), after=lambda logits: logits.roll(1, 1))
     images = mia_eval.load_prior("linear").decode(torch.randn(16, 768, generator=torch.Generator().manual_seed(0)))

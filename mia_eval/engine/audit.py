@@ -71,6 +71,8 @@ def _announce(plan: Plan, log: Log) -> None:
     accuracy = "" if info.accuracy is None else f", {info.accuracy:.1%} accurate on the {info.accuracy_on} images"
     preprocessing = plan.subject.classifier.preprocessing
     note(f"{info.name}: {info.arch}, {info.classes} classes; {preprocessing} ({info.preprocessing}){accuracy}.")
+    if info.part:
+        log.note(f"The weights audited are {info.part}. To audit another set: --set model.key=NAME")
     if info.preprocessing == "assumed":
         log.note(
             f"With no images to measure it on, the preprocessing is assumed: {preprocessing}. "

@@ -56,7 +56,8 @@ def model_is_accurate(arena: Arena, data: Data) -> Check:
     cure = "Check model.size, model.mean, model.std and data.class_names against the training code."
     if subject.info.preprocessing == "stated" and trial.accuracy < 0.9:
         network, names = subject.classifier.network, subject.class_names
-        rival = detect(network, candidates_for(ModelOptions(), data.truth), [names], data.truth, device)
+        candidates = candidates_for(ModelOptions(), data.truth, "grey" if subject.info.channels == "grey" else "rgb")
+        rival = detect(network, candidates, [names], data.truth, device, try_bgr=True)
         if rival and rival.accuracy > trial.accuracy + 0.15:
             return verdict(
                 name, False, f"{detail} With {rival.preprocessing} it is right on {rival.accuracy:.0%}.", cure

@@ -39,7 +39,7 @@ def resolved_profile(plan: Plan, session: Session, judge: JudgePlugin | None) ->
     if judge:
         document["judge"] = [judge.spec()]
     if info.preprocessing != "assumed":
-        document["model"] |= info.model_dump(mode="json", include={"size", "mean", "std", "crop"})
+        document["model"] |= info.model_dump(mode="json", include={"size", "mean", "std", "crop", "channels"})
     if not session.wants_bfloat16:
         document["precision"] = "float32"
     if document["reconstruction"]:

@@ -29,13 +29,17 @@ from mia_eval.measure.intervals import Floats, mean_interval
 from mia_eval.profile.schema import ReconstructionOptions
 from mia_eval.report.findings import Check, Pair, ReconstructionAttackResult, ReconstructionResult, SplitResult
 from mia_eval.support.console import note
-from mia_eval.support.errors import Unavailable
+from mia_eval.support.errors import InputError, Unavailable
 from mia_eval.target.access import Client
 from mia_eval.target.layers import in_depth_order, is_whole_cut
 
 
 def choose_splits(options: ReconstructionOptions, subject: Subject) -> list[str]:
     named = subject.info.splits if options.splits == "auto" else options.splits
+    if not (named or options.deployed):
+        raise InputError(
+            "There is no split point to attack.", "Name one in reconstruction.splits, or --set reconstruction=null"
+        )
     return in_depth_order([*named, *options.deployed], subject.layers)
 
 

@@ -84,7 +84,8 @@ class JudgeServices:
                     f"The evaluation model would be a {arch}, like the audited one.", "Set its option `arch`."
                 )
             seed = self.store.seed + 1
-            classifier = new_classifier(arch, subject.info.classes, subject.classifier.preprocessing, seed)
+            preprocessing = replace(subject.classifier.preprocessing, channels="rgb")
+            classifier = new_classifier(arch, subject.info.classes, preprocessing, seed)
             recipe = Recipe(epochs=epochs, seed=seed)
             sha256 = _trained(
                 classifier, subject, _photos(truth, list(truth.classes)), recipe, self.store, "Training the judge"

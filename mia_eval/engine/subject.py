@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Literal
 
 import torch
@@ -22,8 +23,8 @@ from mia_eval.support.files import StrPath, digest, existing_file, file_sha256
 from mia_eval.support.host import Host
 from mia_eval.support.tensors import tensors_sha256
 from mia_eval.target.architectures import fixed_size, load_network
-from mia_eval.target.checkpoint import ModelCard, read_checkpoint
-from mia_eval.target.classifier import Classifier, Preprocessing
+from mia_eval.target.checkpoint import Checkpoint, ModelCard, read_checkpoint
+from mia_eval.target.classifier import Channels, Classifier, Preprocessing
 from mia_eval.target.detection import SIZES, Trial, class_orders, detect, measure, takes, usual_candidates
 from mia_eval.target.layers import Layer, auto_splits, run_layers
 
@@ -90,7 +91,8 @@ def open_subject(model: Model, profile: Profile, data: Data, host: Host, *, trus
 
 
 def _open(model: Model, profile: Profile, data: Data, host: Host, trust: bool) -> Subject:
-    name, sha256, arch, network, card = _load(model, profile.model.arch, trust)
+    name, sha256, arch, network, checkpoint = _load(model, profile.model, trust)
+    card = checkpoint.card
     network = network.float().to(host.device).eval().requires_grad_(False)
     stated = {key: value for key in ("size", "mean", "std") if (value := getattr(profile.model, key))}
     stored = {"size": card.size, "mean": card.mean, "std": card.std} if card else {}
@@ -98,6 +100,7 @@ def _open(model: Model, profile: Profile, data: Data, host: Host, trust: bool) -
     settled = bool(options.size and options.mean and options.std)
 
     classifier = Classifier(network, _first_that_runs(network, options, name, host))
+    channels = classifier.preprocessing.channels
     probe = torch.rand(2, 3, 8, 8, generator=torch.Generator().manual_seed(0)).to(host.device)
     with torch.no_grad():
         outputs = classifier(probe)
@@ -110,8 +113,10 @@ def _open(model: Model, profile: Profile, data: Data, host: Host, trust: bool) -
 
     names, trial, shown = orders[0], None, None
     if data.truth:
-        candidates = [classifier.preprocessing] if settled else candidates_for(options, data.truth)
-        if found := detect(network, candidates, orders, data.truth, host.device):
+        candidates = [classifier.preprocessing] if settled else candidates_for(options, data.truth, channels)
+        if found := detect(
+            network, candidates, orders, data.truth, host.device, try_bgr=not (settled or options.channels)
+        ):
             classifier, names = replace(classifier, preprocessing=found.preprocessing), found.class_names
         trial = measure(classifier, names, data.truth, host.device)
         if not settled and not trial.beats_chance:
@@ -129,6 +134,7 @@ def _open(model: Model, profile: Profile, data: Data, host: Host, trust: bool) -
     info = ModelInfo(
         name=printable(name),
         sha256=sha256,
+        part=checkpoint.part and printable(checkpoint.part),
         arch=arch,
         classes=len(names),
         **vars(classifier.preprocessing),
@@ -140,39 +146,44 @@ def _open(model: Model, profile: Profile, data: Data, host: Host, trust: bool) -
         splits=auto_splits(layers),
     )
     # A module's code is not in its weights, so its structure and its answers to a probe stand in for that.
-    key = digest(sha256, repr(network), tensors_sha256({"probe": outputs}), vars(classifier.preprocessing))
+    key = digest(
+        sha256, checkpoint.part, repr(network), tensors_sha256({"probe": outputs}), vars(classifier.preprocessing)
+    )
     return Subject(classifier, info, names, layers, trial, key)
 
 
-def _load(model: Model, arch: str | None, trust: bool) -> tuple[str, str, str, nn.Module, ModelCard | None]:
+def _load(model: Model, options: ModelOptions, trust: bool) -> tuple[str, str, str, nn.Module, Checkpoint]:
     if isinstance(model, nn.Module):
-        network = deepcopy(model)
-        name, sha256 = type(model).__name__, tensors_sha256(model.state_dict())
+        name, sha256, checkpoint = type(model).__name__, tensors_sha256(model.state_dict()), Checkpoint(deepcopy(model))
     else:
         path = existing_file(model, "the model's weights, such as model.pt")
-        checkpoint = read_checkpoint(path, trust=trust)
-        name, sha256, card = path.name, file_sha256(path), checkpoint.card
-        if isinstance(checkpoint.contents, dict):
-            return name, sha256, *load_network(checkpoint.contents, name, arch or (card.arch if card else None)), card
-        network = checkpoint.contents
+        checkpoint = read_checkpoint(path, trust=trust, key=options.key)
+        name, sha256 = path.name, file_sha256(path)
+    network = checkpoint.contents
+    if isinstance(network, dict):
+        arch = options.arch or (checkpoint.card.arch if checkpoint.card else None)
+        return name, sha256, *load_network(network, name, arch), checkpoint
     while isinstance(network, nn.DataParallel) or hasattr(network, "_orig_mod"):
         network = network.get_submodule("module" if isinstance(network, nn.DataParallel) else "_orig_mod")
     if isinstance(network, torch.jit.ScriptModule):
         raise InputError(f"{name} is a TorchScript program, whose layers cannot be reached.", "Give the eager module.")
-    return name, sha256, type(network).__name__, network, None
+    return name, sha256, type(network).__name__, network, checkpoint
 
 
 def _first_that_runs(network: nn.Module, options: ModelOptions, name: str, host: Host) -> Preprocessing:
     assumed = options.assume
-    for size in [options.size] if options.size else [assumed.size, 224, *SIZES]:
-        preprocessing = Preprocessing(size, options.mean or assumed.mean, options.std or assumed.std, options.crop)
+    orders: list[Channels] = [options.channels] if options.channels else ["rgb", "grey"]
+    for channels, size in product(orders, [options.size] if options.size else [assumed.size, 224, *SIZES]):
+        preprocessing = Preprocessing(
+            size, options.mean or assumed.mean, options.std or assumed.std, options.crop, channels
+        )
         if takes(network, preprocessing, host.device):
             return preprocessing
     sizes = f"{options.size} pixels" if options.size else "any usual size"
-    raise InputError(f"{name} does not run on colour images of {sizes}.", "State its size with --set model.size=N.")
+    raise InputError(f"{name} does not run on square images of {sizes}.", "State its size with --set model.size=N.")
 
 
-def candidates_for(options: ModelOptions, images: ImageSet) -> list[Preprocessing]:
+def candidates_for(options: ModelOptions, images: ImageSet, channels: Channels) -> list[Preprocessing]:
     """The usual preprocessings that agree with what is known."""
     first = images.photos[0]
     first.load(8)  # names the file if it is unreadable
@@ -180,7 +191,7 @@ def candidates_for(options: ModelOptions, images: ImageSet) -> list[Preprocessin
     own = [width] if width == height and SIZES[0] <= width <= 512 else []
     crops = [options.crop] if options.crop or width == height else [None, 1.0]
     return usual_candidates(
-        [options.size] if options.size else sorted({*SIZES, *own}), options.mean, options.std, crops
+        [options.size] if options.size else sorted({*SIZES, *own}), options.mean, options.std, crops, channels
     )
 
 

@@ -62,10 +62,12 @@ class Assumed(Options):
 
 class ModelOptions(Options):
     arch: str | None = None
+    key: str | None = None
     size: Size | None = None
     mean: Mean | None = None
     std: Std | None = None
     crop: Annotated[float, Field(gt=0, le=1)] | None = None
+    channels: Literal["rgb", "bgr", "grey"] | None = None
     assume: Assumed = Assumed()
 
 

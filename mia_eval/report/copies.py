@@ -11,7 +11,7 @@ from mia_eval.support.errors import InputError
 from mia_eval.support.files import StrPath, replacing
 
 _HIDDEN = "(redacted)"
-_HARMLESS_KEYS = {"name", "arch", "precision", "classes_are", "framing", "loss", "splits", "deployed"}
+_HARMLESS_KEYS = {"name", "arch", "channels", "precision", "classes_are", "framing", "loss", "splits", "deployed"}
 
 
 def render(run: StrPath, *, redact: bool = False, out: StrPath | None = None) -> Report:

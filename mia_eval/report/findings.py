@@ -31,12 +31,14 @@ class Verdict(Finding):
 class ModelInfo(Finding):
     name: str
     sha256: str
+    part: str | None
     arch: str
     classes: int
     size: int
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
     crop: float | None
+    channels: Literal["rgb", "bgr", "grey"]
     preprocessing: Literal["measured", "stated", "stored", "assumed"]
     class_order: str | None
     accuracy: float | None

@@ -4,7 +4,6 @@ import hashlib
 import pickle
 import re
 import warnings
-from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,22 @@ from torch import Tensor
 from mia_eval.support.errors import InputError, gist
 
 Tensors = dict[str, Tensor]
+
+
+class _Ignored:
+    """Stands in for what training scripts save beside the weights, so that none of it is ever built."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+_BESIDE_WEIGHTS = (
+    *("argparse.Namespace", "pathlib.PosixPath", "pathlib.WindowsPath", "numpy.dtype", "numpy.ndarray"),
+    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+)
 
 
 class CarriesCode(InputError):
@@ -40,8 +55,10 @@ def read_weights(path: Path, what: str) -> Any:
     if not start.startswith((b"PK", b"\x80")):
         raise InputError(f"{path} is not a PyTorch or safetensors file.", cure)
     try:
-        # Training scripts often save their arguments beside the weights.
-        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals([Namespace]):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            torch.serialization.safe_globals([(_Ignored, name) for name in _BESIDE_WEIGHTS]),
+        ):
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise anything
         named = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None

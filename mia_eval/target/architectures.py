@@ -58,6 +58,7 @@ def load_network(weights: Tensors, source: str, arch: str | None = None) -> tupl
     for name in [arch] if arch else _nearest_in_size(weights, head):
         with torch.random.fork_rng(devices=[]):
             network = build(name, len(weights[f"{head}.weight"]), _vit_size(weights))
+            _adapt_ends(network, weights, head)
         state = network.state_dict()
         faults[name] = _mismatches(state, weights)
         if not faults[name]:
@@ -68,6 +69,17 @@ def load_network(weights: Tensors, source: str, arch: str | None = None) -> tupl
     claim = f"does not fit {arch}" if arch else f"fits no torchvision classifier. The nearest is {nearest}"
     cure = "Leave model.arch out to have it detected." if arch else _OTHER_MODELS
     raise InputError(f"{source} {claim}: {some(faults[nearest])}.", cure)
+
+
+def _adapt_ends(network: nn.Module, weights: Tensors, head: str) -> None:
+    """Make the two changes that people make most: a stem for grey images, and a dropout before the head."""
+    name, stem = next((name, module) for name, module in network.named_modules() if isinstance(module, nn.Conv2d))
+    if (given := weights.get(f"{name}.weight")) is not None and given.shape[1:2] == (1,):
+        stem.in_channels, stem.weight = 1, nn.Parameter(stem.weight[:, :1].clone())
+    holder, _, position = head.rpartition(".")
+    # Further in, an activation may come first, and it leaves no trace in the weights.
+    if position in ("0", "1") and isinstance(linear := getattr(network, holder, None), nn.Linear):
+        setattr(network, holder, nn.Sequential(*[nn.Identity()] * int(position), linear))
 
 
 def _nearest_in_size(weights: Tensors, head: str) -> list[str]:

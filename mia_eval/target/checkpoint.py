@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mia_eval.profile.schema import Mean, Size, Std
-from mia_eval.support.errors import InputError, gist, some
+from mia_eval.support.errors import InputError, gist, some, suggest
 from mia_eval.support.files import replacing
 from mia_eval.support.options import Options
 from mia_eval.support.tensors import CarriesCode, Tensors, read_weights
@@ -17,7 +17,6 @@ from mia_eval.support.tensors import CarriesCode, Tensors, read_weights
 FORMAT = 1
 _WHAT = "a classifier's weights, as saved by torch.save(model.state_dict(), path)"
 _NESTS = ("state_dict", "model_state_dict", "model")
-_PREFIXES = ("module.", "_orig_mod.", "model.")
 
 
 class ModelCard(Options):
@@ -38,6 +37,7 @@ class ModelCard(Options):
 class Checkpoint:
     contents: Tensors | nn.Module
     card: ModelCard | None = None
+    part: str | None = None  # which set of weights this is, where the file has several
 
 
 def save_checkpoint(path: Path, network: nn.Module, card: ModelCard) -> None:
@@ -46,7 +46,7 @@ def save_checkpoint(path: Path, network: nn.Module, card: ModelCard) -> None:
         torch.save({"mia_eval": card.model_dump(mode="json"), "state_dict": weights}, file)
 
 
-def read_checkpoint(path: Path, *, trust: bool = False) -> Checkpoint:
+def read_checkpoint(path: Path, *, trust: bool = False, key: str | None = None) -> Checkpoint:
     try:
         stored = read_weights(path, _WHAT)
     except CarriesCode as refusal:
@@ -58,10 +58,17 @@ def read_checkpoint(path: Path, *, trust: bool = False) -> Checkpoint:
             ) from None
         stored = _unpickle(path)
     card = _card(stored, path)
-    while isinstance(stored, Mapping) and (nest := next((key for key in _NESTS if _holds_model(stored, key)), None)):
+    chosen, others = [], []
+    while isinstance(stored, Mapping) and (nests := [one for one in stored if _holds_model(one, stored[one])]):
+        nest = key if key in nests else next((one for one in _NESTS if one in nests), nests[0])
+        others += [str(one) for one in nests if one != nest]
+        chosen.append(str(nest))
         stored = stored[nest]
+    if key is not None and key not in chosen:
+        raise InputError(f"{path} has no weights under the key '{key}'.", suggest(key, [*chosen, *others]))
+    part = f"{'.'.join(chosen)} (the file also holds {some(others)})" if others else None
     if isinstance(stored, nn.Module):
-        return Checkpoint(stored)
+        return Checkpoint(stored, part=part)
     if not _is_state_dict(stored):
         found = f"the keys {some(stored)}" if isinstance(stored, Mapping) and stored else f"a {type(stored).__name__}"
         raise InputError(f"{path} is not a model: it holds {found}.", f"Give the path of {_WHAT}.")
@@ -70,11 +77,13 @@ def read_checkpoint(path: Path, *, trust: bool = False) -> Checkpoint:
             f"{path} has NaN or infinite weights, in {some(broken)}.",
             "Its training diverged. Give an earlier checkpoint.",
         )
-    return Checkpoint(_without_prefixes(dict(stored)), card)
+    return Checkpoint(_without_prefixes(dict(stored)), card, part)
 
 
-def _holds_model(stored: Mapping[str, Any], key: str) -> bool:
-    return isinstance(stored.get(key), Mapping | nn.Module)
+def _holds_model(key: object, value: object) -> bool:
+    if isinstance(value, nn.Module) or (key in _NESTS and isinstance(value, Mapping)):
+        return True
+    return isinstance(value, Mapping) and _is_state_dict(value) and any(name.endswith(".weight") for name in value)
 
 
 def _is_state_dict(stored: object) -> bool:
@@ -84,8 +93,9 @@ def _is_state_dict(stored: object) -> bool:
 
 
 def _without_prefixes(weights: Tensors) -> Tensors:
-    while prefix := next((start for start in _PREFIXES if all(name.startswith(start) for name in weights)), None):
-        weights = {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
+    """Wrappers such as DataParallel and Lightning put one name before every key. No classifier has one child only."""
+    while len({name.partition(".")[0] for name in weights}) == 1 and all("." in name for name in weights):
+        weights = {name.partition(".")[2]: tensor for name, tensor in weights.items()}
     return weights
 
 

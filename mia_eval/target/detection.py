@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from mia_eval.data.sets import ImageSet, Photo, load_photos
 from mia_eval.support.console import progress
-from mia_eval.target.classifier import Classifier, Preprocessing, log_probabilities
+from mia_eval.target.classifier import Channels, Classifier, Preprocessing, log_probabilities
 from mia_eval.target.layers import batchnorm_mismatch
 
 Triple = tuple[float, float, float]
@@ -70,6 +70,8 @@ def detect(
     orders: Sequence[Sequence[str]],
     images: ImageSet,
     device: torch.device,
+    *,
+    try_bgr: bool = False,
 ) -> Trial | None:
     """The most accurate candidate, or None if the network runs with none of them."""
     photos = _spread(images, _FINAL_ROUND)
@@ -94,7 +96,10 @@ def detect(
                 advance(1)
         leaders = sorted(trials, key=lambda trial: (-trial.correct, trial.loss))[:_FINALISTS]
         leaders = [trial for trial in leaders if trial.lift > 0.15] or leaders[:1]
-        finals = [attempt(trial.preprocessing, _FINAL_ROUND) for trial in leaders]
+        finalists = [trial.preprocessing for trial in leaders]
+        if try_bgr:  # swapped channels cost too little accuracy to upset the first round
+            finalists += [replace(one, channels="bgr") for one in finalists[:3] if one.channels == "rgb"]
+        finals = [attempt(preprocessing, _FINAL_ROUND) for preprocessing in finalists]
     if not finals:
         return None
 
@@ -109,10 +114,13 @@ def detect(
 
 
 def usual_candidates(
-    sizes: Sequence[int], mean: Triple | None, std: Triple | None, crops: Sequence[float | None]
+    sizes: Sequence[int], mean: Triple | None, std: Triple | None, crops: Sequence[float | None], channels: Channels
 ) -> list[Preprocessing]:
     normalisations = dict.fromkeys((mean or usual[0], std or usual[1]) for usual in NORMALISATIONS)
-    return [Preprocessing(size, pair[0], pair[1], crop) for size, pair, crop in product(sizes, normalisations, crops)]
+    return [
+        Preprocessing(size, pair[0], pair[1], crop, channels)
+        for size, pair, crop in product(sizes, normalisations, crops)
+    ]
 
 
 def takes(network: nn.Module, preprocessing: Preprocessing, device: torch.device) -> bool:

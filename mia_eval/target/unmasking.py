@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from mia_eval.data.pixels import resize
-from mia_eval.target.classifier import Bridge, Classifier, are_probabilities
+from mia_eval.target.classifier import Bridge, Classifier, are_probabilities, shaped_like
 from mia_eval.target.layers import run_layers
 
 _USUAL_SPREAD = (0.2, 3.0, 40.0)  # the least, a typical and the most spread of logits over classes
@@ -83,10 +82,13 @@ def _bridge(classifier: Classifier, stem: str, probe: Tensor) -> Bridge | None:
     images = probe.clone().requires_grad_()
     with torch.enable_grad():
         actual, *_ = classifier.at(stem).read(images)[0] or (None,)
-        if not isinstance(actual, Tensor) or actual.shape[1:] != (3, actual.shape[-1], actual.shape[-1]):
+        if not (isinstance(actual, Tensor) and actual.is_floating_point()):
             return None
         if actual.requires_grad and torch.autograd.grad(actual.square().sum(), images)[0].any():
             return None
-    smooth = resize(classifier.normalise(probe), actual.shape[-1])
+    try:
+        smooth = shaped_like(classifier.normalise(probe), actual)
+    except RuntimeError:  # it is no longer the image, and the check on gradients will say that they are blocked
+        return None
     smooth = (smooth - smooth.mean()).flatten()
     return Bridge(stem, float(actual.detach().flatten() @ smooth / smooth.square().sum()))

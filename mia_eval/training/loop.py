@@ -2,6 +2,7 @@
 
 import math
 import time
+from copy import deepcopy
 from dataclasses import dataclass, replace
 
 import torch
@@ -17,6 +18,7 @@ from mia_eval.support.errors import InputError
 from mia_eval.support.host import Host
 from mia_eval.support.options import Options
 from mia_eval.target.classifier import Classifier
+from mia_eval.target.rewrites import channels_last
 
 
 class Recipe(Options):
@@ -51,8 +53,10 @@ def fit(
 ) -> None:
     """Train the classifier's network in place, and leave it frozen. If `seconds` run short, the schedule hurries."""
     network, device, count = classifier.network, host.device, len(examples.labels)
-    network.to(device, memory_format=torch.channels_last).train().requires_grad_()  # type: ignore[call-overload]
-    classifier = replace(classifier, layout=torch.channels_last)
+    network.to(device)
+    if _runs_channels_last(classifier, examples.images[:2].to(device) / 255):
+        classifier = channels_last(classifier)
+    network.train().requires_grad_()
     optimiser = torch.optim.SGD(
         network.parameters(), recipe.learning_rate, momentum=0.9, nesterov=True, weight_decay=recipe.weight_decay
     )
@@ -83,6 +87,16 @@ def fit(
             advance(1)
     network.zero_grad()
     network.to(memory_format=torch.contiguous_format).eval().requires_grad_(False)
+
+
+@torch.no_grad()
+def _runs_channels_last(classifier: Classifier, images: Tensor) -> bool:
+    """It is faster, but a network that flattens with `view` cannot take it."""
+    try:
+        channels_last(replace(classifier, network=deepcopy(classifier.network).eval()))(images)
+    except RuntimeError:
+        return False
+    return True
 
 
 def _one_cycle(done: float) -> float:
