@@ -28,6 +28,7 @@ T = TypeVar("T")
 FEWEST_FOR_RANKS = 5  # with fewer people, even a perfect attack cannot reach p < 0.01
 _PHOTOS_A_CLASS = 32
 _BATCH = 32
+_LITTLE_CONFUSION = 0.25
 
 
 @dataclass(frozen=True)
@@ -91,9 +92,11 @@ class Gallery:
 
     @classmethod
     def clearest(cls, eye: Eye, images: ImageSet, framing: Framing) -> "Gallery":
-        """With or without the model's framing undone, whichever lets the judge tell the real images apart better."""
-        galleries = [cls.of(replace(eye, framing=one), images) for one in dict.fromkeys([Framing(), framing])]
-        return max(galleries, key=lambda gallery: gallery.separation) if len(galleries) > 1 else galleries[0]
+        """Undo the model's framing only if the judge struggles with the real images as they are, and this helps."""
+        plain = cls.of(eye, images)
+        if not framing.moves or plain.confusion < _LITTLE_CONFUSION:
+            return plain
+        return min(plain, cls.of(replace(eye, framing=framing), images), key=lambda gallery: gallery.confusion)
 
     @cached_property
     def means(self) -> Floats:
@@ -118,13 +121,12 @@ class Gallery:
     def ranks(self, embeddings: Floats, positions: Sequence[int], photos: Sequence[Photo]) -> Integers:
         return rank_table(self.distances(embeddings, positions, photos))[np.arange(len(positions)), positions]
 
-    @property
-    def separation(self) -> float:
+    @cached_property
+    def confusion(self) -> float:
+        """The mean logarithm of the rank of real photographs, each left out of its class."""
         positions = evenly(range(len(self.classes)), 200)
         firsts = np.stack([self.embeddings[position][0] for position in positions])
-        return -float(
-            np.log(self.ranks(firsts, positions, [self.photos[position][0] for position in positions])).mean()
-        )
+        return float(np.log(self.ranks(firsts, positions, [self.photos[position][0] for position in positions])).mean())
 
     def typical_photo(self, position: int) -> Photo:
         """The class's most ordinary photograph. It is not chosen to resemble any reconstruction."""
