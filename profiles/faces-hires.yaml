@@ -28,7 +28,7 @@ papers: {accuracy: classifier, face_distance: facenet, distribution: inception}
 
 on_cpu:
   inversion.classes: 40
-  inversion.attacks.ppa.pool: 1000
+  inversion.attacks.ppa.pool: 500
   inversion.attacks.ppa.candidates: 2
   inversion.attacks.ppa.smoother.samples: 4
   inversion.attacks.ppa.final_views: 20
@@ -36,9 +36,9 @@ on_cpu:
   reconstruction.images: 8
   reconstruction.attacks.glass.restarts: 2
   reconstruction.attacks.glass.restart_steps: 40
-  reconstruction.attacks.glass.steps: 150
-  reconstruction.attacks.glass.pixel_steps: 150
-  reconstruction.attacks.rmle.steps: 300
+  reconstruction.attacks.glass.steps: 120
+  reconstruction.attacks.glass.pixel_steps: 100
+  reconstruction.attacks.rmle.steps: 200
   alignment.samples: 8
   papers.accuracy: null
   papers.distribution: null

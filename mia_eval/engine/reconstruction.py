@@ -1,7 +1,7 @@
 """The reconstruction section: rebuild inputs from the features at each split, judge the results and grade them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import product
 from typing import Literal
@@ -133,9 +133,11 @@ class ReconstructionSection:
             if defense:
                 features = defense.features(features, session.streams("sent", range(len(features))))
         ways = {"": None} | ({" (adaptive)": adapted} if defense and (adapted := defense.adaptation()) else {})
+        # A second framing doubles the work, which only a split that counts is worth.
+        base = self.arena if split in self.options.deployed else replace(self.arena, framing=Framing())
         jobs = {}
         for label, attack in self.cast.reconstructors.items():
-            for (framing, arena), (way, loss) in product(self.arena.framings(attack).items(), ways.items()):
+            for (framing, arena), (way, loss) in product(base.framings(attack).items(), ways.items()):
                 name = label + framing + way
                 jobs[name] = partial(arena.reconstruct, f"{name} at {split}", attack, client, features, defense, loss)
         return *surviving(session, jobs), features
@@ -226,6 +228,8 @@ class ReconstructionSection:
         case = common_doubts(evidence, session, all_checks, fair_sample=fair, more=more)
         if grade:
             case.add("The results are no better than the inputs shrunk to 4×4 pixels, which can be matched too.")
+        if self.arena.framing.moves and split not in self.options.deployed:
+            case.add("The model's own framing is tried at deployed splits only.", "Name it in reconstruction.deployed.")
         if self.inputs.source == "samples":
             case.add(
                 "The inputs were sample photographs, not the model's own kind.", "Run again with --holdout IMAGES."
