@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -110,6 +111,12 @@ def test_a_shown_profile_can_be_saved_and_used(cli, tmp_path):
     (tmp_path / "copy.yaml").write_text(shown := cli("profiles", "show", "faces-hires").out)
     assert yaml.safe_load(shown)["inversion"]["attacks"][0]["smoother"] == {"name": "taa", "samples": 50}
     assert ProfileSource.read(tmp_path / "copy.yaml").resolve() == ProfileSource.read("faces-hires").resolve()
+
+
+def test_output_survives_a_terminal_without_unicode():
+    command = [sys.executable, "-m", "mia_eval", "profiles", "show", "faces-hires"]
+    result = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert (result.returncode, b"\\u2192" in result.stdout) == (0, True)
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["profiles", "list"], ["audit", "model.pt", "--set", "sed=1"]])

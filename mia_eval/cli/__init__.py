@@ -1,6 +1,7 @@
 """The command line. A command imports the engine only when it runs, so that help and mistakes come back at once."""
 
 import errno
+import io
 import sys
 import traceback
 
@@ -25,6 +26,8 @@ for name, group in (("prior", prior), ("profiles", profiles), ("plugins", plugin
 
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 0 when finished, 1 when `--fail-on` is met, 2 when the input is wrong and 3 when the run failed."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as standard error already is
     try:
         app(arguments, prog_name="mia-eval")
     except InputError as error:
