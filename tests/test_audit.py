@@ -10,11 +10,12 @@ from torchvision.models import resnet18
 import mia_eval
 from mia_eval import InputError
 from mia_eval.sdk import Access, Defense, Inversion, InversionAttack, Unavailable
+from mia_eval.support.files import file_sha256
 from tests.helpers import REFERENCE, STATED, TINY, audit, failed, network_of, small_network
 
 
 def pictures(report):
-    return [(report.folder / person.image).read_bytes() for person in report.inversion.classes]
+    return [file_sha256(report.folder / image) for attack in report.inversion.attacks for image in attack.images]
 
 
 def units(folder):

@@ -162,6 +162,12 @@ def test_reports_are_rendered_from_the_findings_and_images_alone(orl_run, tmp_pa
         assert (tmp_path / name).read_bytes() == (orl_run.folder / name).read_bytes()
 
 
+def test_a_copy_holds_every_image(orl_run, tmp_path):
+    copy = mia_eval.render(orl_run.folder, out=tmp_path / "copy").folder
+    original, copied = ({path.relative_to(run) for path in run.rglob("*.png")} for run in (orl_run.folder, copy))
+    assert original == copied
+
+
 def test_findings_cannot_pull_in_a_file_from_elsewhere(orl_run, tmp_path):
     findings = json.loads((orl_run.folder / "report.json").read_text())
     findings["inversion"]["classes"][0]["image"] = "images/../../elsewhere.png"

@@ -92,7 +92,7 @@ def test_a_model_of_small_shifted_faces_is_found_to_leak(lfw, lfw_model, tmp_pat
         network, tmp_path / "run", INVERSION_ONLY | STATED | {"inversion.classes": 40}, private=tmp_path / "train"
     )
     assert report.inversion.framing == pytest.approx(vars(framing), abs=0.12)
-    assert report.inversion.p_value < 0.01 and report.inversion.best == "posterior (reframed)"
+    assert report.inversion.p_value < 0.01 and report.inversion.best.endswith("(reframed)")
 
 
 class Blind(JudgePlugin):

@@ -177,6 +177,10 @@ class InversionSection:
                     prior=arena.session.prior(outcome.attack.prior).plugin.name,
                     seconds=outcome.seconds,
                     queries=outcome.queries,
+                    images=[
+                        store.picture(f"inversion/{number}-{index}", image) if found else None
+                        for index, image, found in zip(self.classes, outcome.images, outcome.found, strict=True)
+                    ],
                     **figures,
                 )
             )
@@ -187,13 +191,12 @@ class InversionSection:
         )
         classes = []
         for row, index in enumerate(self.classes):
-            pictures = {
-                role: store.picture(f"inversion/{index}{suffix}", outcomes[label].images[row])
-                if label and outcomes[label].found[row]
-                else None
-                for role, label, suffix in (("image", labels[best], ""), ("baseline", baseline, "-baseline"))
-            }
-            result = ClassResult(index=index, name=printable(arena.subject.class_names[index]), **pictures)
+            result = ClassResult(
+                index=index,
+                name=printable(arena.subject.class_names[index]),
+                image=attacks[best].images[row],
+                baseline=attacks[labels.index(baseline)].images[row] if baseline else None,
+            )
             if gallery:
                 photo = gallery.typical_photo(int(gallery.positions([index])[0]))
                 result.real = store.picture(f"private/{index}", photo.load(max(info.size, 112), info.crop))

@@ -40,7 +40,9 @@ def render(run: StrPath, *, redact: bool = False, out: StrPath | None = None) ->
 
 def _pictures(report: Report) -> Iterator[str]:
     for person in report.inversion.classes if report.inversion else ():
-        yield from filter(None, (person.image, person.real, person.baseline))
+        yield from filter(None, [person.real])
+    for attack in report.inversion.attacks if report.inversion else ():
+        yield from filter(None, attack.images)
     for split in report.reconstruction.splits if report.reconstruction else ():
         yield from filter(
             None, (name for attack in split.attacks for pair in attack.pairs for name in (pair.input, pair.image))
@@ -54,6 +56,8 @@ def redacted(original: Report) -> Report:
     report.redacted, report.model.name = True, "the model"
     for person in report.inversion.classes if report.inversion else ():
         person.name, person.image, person.real, person.baseline = f"class {person.index}", None, None, None
+    for attack in report.inversion.attacks if report.inversion else ():
+        attack.images = []
     for split in report.reconstruction.splits if report.reconstruction else ():
         for pair in (pair for attack in split.attacks for pair in attack.pairs):
             pair.input = pair.image = None

@@ -54,6 +54,7 @@ class InversionAttackResult(Finding):
     prior: str
     seconds: float
     queries: int
+    images: list[Picture | None]  # in the order of `classes`
     rank1: float | None = None
     rank5: float | None = None
     score: float | None = None

@@ -2,10 +2,12 @@ description: A face model on a laptop or in a CI job. Minutes on two cores at 64
 seed: 0
 model:
   arch: null
+  key: null
   size: 16
   mean: [0.5, 0.5, 0.5]
   std: [0.5, 0.5, 0.5]
   crop: null
+  channels: rgb
   assume:
     size: 64
     mean: [0.5, 0.5, 0.5]
