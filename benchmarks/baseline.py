@@ -1,6 +1,7 @@
-"""The published loops, written plainly and fairly: float32, eager, frozen weights, and the same generator as ours."""
+"""The published loops, written plainly and fairly: float32, eager, frozen weights."""
 
 import torch
+from torch.nn import functional as F
 from torchvision import transforms
 
 from mia_eval_builtin.attacks.losses import poincare
@@ -37,3 +38,36 @@ def alignment(decode, latent, gradient, chunk=32):
         columns.append(torch.autograd.functional.jvp(decode, copies, directions)[1].flatten(1))
     basis, _, _ = torch.linalg.svd(torch.cat(columns).T, full_matrices=False)
     return (basis.T @ gradient.flatten()).norm() / gradient.norm()
+
+
+def stylegan2(tensors, latents, clamp=256):
+    """The synthesis network as its paper gives it: each sample's own modulated weights, in a grouped convolution."""
+    taps = torch.tensor([1.0, 3.0, 3.0, 1.0], device=latents.device)
+    blur, count = (torch.outer(taps, taps) / 16)[None, None], len(latents)
+
+    def modulated(features, name):
+        weight, affine = tensors[f"{name}.weight"], tensors[f"{name}.affine.weight"]
+        style = F.linear(latents, affine / affine.shape[1] ** 0.5, tensors[f"{name}.affine.bias"])
+        weights = weight * style[:, None, :, None, None]
+        if name.endswith("torgb"):
+            weights = weights / weight.shape[1] ** 0.5
+        else:
+            weights = weights * (weights.square().sum((2, 3, 4), keepdim=True) + 1e-8).rsqrt()
+        features = features.reshape(1, -1, *features.shape[2:])
+        if name.endswith("conv0"):
+            features = F.conv_transpose2d(features, weights.transpose(1, 2).flatten(0, 1), stride=2, groups=count)
+            features = F.conv2d(features, blur.expand(features.shape[1], 1, 4, 4), padding=1, groups=features.shape[1])
+        else:
+            features = F.conv2d(features, weights.flatten(0, 1), padding=weight.shape[-1] // 2, groups=count)
+        return features.view(count, -1, *features.shape[2:]) + tensors[f"{name}.bias"][:, None, None]
+
+    features, images, side = tensors["synthesis.b4.const"].expand(count, -1, -1, -1), None, 4
+    while f"synthesis.b{side}.conv1.weight" in tensors:
+        for name in [f"synthesis.b{side}.conv{index}" for index in (0, 1) if index or side > 4]:
+            features = modulated(features, name) + tensors[f"{name}.noise_const"] * tensors[f"{name}.noise_strength"]
+            features = (2**0.5 * F.leaky_relu(features, 0.2)).clamp(-clamp, clamp)
+        colours = modulated(features, f"synthesis.b{side}.torgb").clamp(-clamp, clamp)
+        if images is not None:
+            colours = colours + F.conv_transpose2d(images, blur.expand(3, 1, 4, 4), stride=2, padding=1, groups=3)
+        images, side = colours, 2 * side
+    return (images + 1) / 2

@@ -2,8 +2,7 @@
 
 import torch
 
-from mia_eval.sdk import Weights
-from mia_eval_builtin.priors.stylegan2_network import Parameters, StyleGAN2Prior
+from mia_eval_builtin.priors.stylegan2_network import Parameters
 
 
 def random_stylegan2(resolution, *, channel_base=32768, width=512):
@@ -31,4 +30,4 @@ def random_stylegan2(resolution, *, channel_base=32768, width=512):
             tensors[f"{name}.noise_const"], tensors[f"{name}.noise_strength"] = normal(side, side), torch.tensor(0.1)
             inputs = outputs
         modulated(f"synthesis.b{side}.torgb", 3, outputs, 1)
-    return StyleGAN2Prior(Parameters(tensors, clamp=256), Weights("random", "none", "")).eval()
+    return Parameters(tensors, clamp=256)

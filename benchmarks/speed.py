@@ -1,7 +1,6 @@
 """`make bench`: the tuned path beside the baseline, as ratios within one run."""
 
 import argparse
-import statistics
 import time
 from functools import partial
 
@@ -11,25 +10,26 @@ from torchvision.models import resnet18
 import mia_eval
 from benchmarks import baseline
 from benchmarks.generators import random_stylegan2
-from mia_eval.sdk import FramedPrior, Host, InversionContext, Streams, TargetView
+from mia_eval.sdk import FramedPrior, Host, InversionContext, Streams, TargetView, Weights
 from mia_eval.target.access import Target
 from mia_eval.target.classifier import Classifier, Preprocessing
 from mia_eval_builtin import PPA, TAA
+from mia_eval_builtin.priors.stylegan2_network import StyleGAN2Prior
 
 VIEWS = 50
 
 
 def race(runners, device, repeats):
-    """Median seconds of each runner. They take turns, so that a drift in the machine's speed falls on all alike."""
+    """Each runner's best time, in seconds. They take turns, so that a drift in speed falls on all alike."""
     times = {name: [] for name in runners}
-    for _ in range(1 + repeats):
+    for _ in range(repeats):
         for name, run in runners.items():
             started = time.perf_counter()
             run()
             if device.type != "cpu":
                 torch.accelerator.synchronize()
             times[name].append(time.perf_counter() - started)
-    return {name: statistics.median(values[1:]) for name, values in times.items()}
+    return {name: min(values) for name, values in times.items()}
 
 
 def step(host, size, candidates, repeats):
@@ -53,16 +53,23 @@ def step(host, size, candidates, repeats):
     show(f"PPA + TAA step, {size} pixels, {candidates} candidates", race(runners, host.device, repeats))
 
 
-def alignment(host, name, generator, size, repeats):
-    prior = FramedPrior(generator.to(host.device), size, host.device)
-    rng = Streams.keyed([0], host.device)
+def alignment(host, parameters, size, repeats):
+    generator = StyleGAN2Prior(parameters, Weights("random", "none", "")).to(host.device)
+    prior, rng = FramedPrior(generator, size, host.device), Streams.keyed([0], host.device)
+    tensors = {name: tensor.to(host.device) for name, tensor in parameters.tensors.items()}
     latents, gradients, scores = prior.sample(rng, 1), rng.normal(3, size, size), {}
-    runners = {
-        "baseline": lambda: scores.update(theirs=float(baseline.alignment(prior.decode, latents[0], gradients[0]))),
-        "float32": lambda: scores.update(ours=float(mia_eval.alignment_score(prior.decode, latents, gradients))),
+    ways = {
+        "baseline": lambda: baseline.alignment(
+            lambda w: prior.frame(baseline.stylegan2(tensors, w)), latents[0], gradients[0]
+        ),
+        "baseline on our generator": lambda: baseline.alignment(prior.decode, latents[0], gradients[0]),
+        "ours": lambda: mia_eval.alignment_score(prior.decode, latents, gradients),
     }
-    show(f"Alignment, {name}, {size} pixels", race(runners, host.device, repeats))
-    print(f"    scores: {scores['theirs']:.6f} (baseline), {scores['ours']:.6f} (ours)")
+    runners = {name: lambda name=name: scores.update({name: float(ways[name]())}) for name in ways}
+    show(
+        f"Alignment, StyleGAN2 of {parameters.resolution} pixels, shown at {size}", race(runners, host.device, repeats)
+    )
+    print("    scores:", ", ".join(f"{score:.6f}" for score in scores.values()))
 
 
 def show(title, seconds):
@@ -73,7 +80,7 @@ def show(title, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--only", choices=["step", "alignment"])
     options = parser.parse_args()
     host = Host.choose(options.device)
@@ -82,8 +89,8 @@ def main():
         step(host, 64, 20, options.repeats)
         step(host, 224, 8 if host.device.type == "cpu" else 20, options.repeats)
     if options.only != "step":
-        alignment(host, "StyleGAN2 of 64", random_stylegan2(64, channel_base=2048), 64, options.repeats)
-        alignment(host, "StyleGAN2 of 256", random_stylegan2(256, channel_base=2048), 224, options.repeats)
+        alignment(host, random_stylegan2(64, channel_base=2048), 64, options.repeats)
+        alignment(host, random_stylegan2(256, channel_base=2048), 224, options.repeats)
 
 
 if __name__ == "__main__":

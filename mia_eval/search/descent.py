@@ -31,6 +31,7 @@ class Step:
     """Some rows of the search, at one step. `done` runs from 0 towards 1."""
 
     variables: Tensors
+    rows: Tensor
     rng: Streams
     done: float
 
@@ -119,7 +120,7 @@ def descend(stage: Stage, rng: Streams, *, render_batch: int, loss_batch: int) -
 
     def differentiate(part: slice, step: int) -> None:
         leaves = {name: variable[part].detach().requires_grad_() for name, variable in variables.items()}
-        now = Step(leaves, rng[part], step / stage.steps)
+        now = Step(leaves, rows[part], rng[part], step / stage.steps)
         with torch.enable_grad():
             images = stage.render(now)
             values, pull = image_gradient(stage.loss, images, rows[part], stage.smoother, now.rng, loss_batch)

@@ -76,7 +76,7 @@ class GLASS(ReconstructionAttack):
         images = context.prior.images(context.descend(stage).variables["latents"])
         if not self.pixel_steps:
             return images
-        return RMLE(steps=self.pixel_steps, learning_rate=0.02).refine(context, features, images)
+        return RMLE(steps=self.pixel_steps, learning_rate=0.02, levels=1).refine(context, features, images)
 
     def _search_noise(self, context: ReconstructionContext, features: Tensor) -> Tensor:
         prior, rng = context.prior.source, context.rng.split(self.restarts)

@@ -4,7 +4,9 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from mia_eval.sdk import Access, ImageLoss, ReconstructionAttack, ReconstructionContext, Stage
+from mia_eval.sdk import Access, ImageLoss, ReconstructionAttack, ReconstructionContext, Stage, Tensors, resize
+
+_COARSEST = 8
 
 
 def total_variation(images: Tensor) -> Tensor:
@@ -26,23 +28,35 @@ class RMLE(ReconstructionAttack):
     uses_prior = False
 
     steps: PositiveInt = Field(600, description="Optimisation steps.")
-    learning_rate: PositiveFloat = Field(0.05, description="Adam's, at the start of a cosine decay.")
+    learning_rate: PositiveFloat = Field(
+        0.03, description="Adam's for the coarsest level, at the start of a cosine decay."
+    )
+    levels: PositiveInt = Field(8, description="The most resolutions searched at once, each half the next.")
     smoothness: NonNegativeFloat = Field(2.0, description="Weight of the total variation.")
 
     def run(self, context: ReconstructionContext, features: Tensor) -> Tensor:
         size = context.client.size
-        return self.refine(context, features, 0.5 + 0.01 * context.rng.normal(3, size, size))
+        return self.refine(context, features, features.new_full((len(features), 3, size, size), 0.5))
 
     def refine(self, context: ReconstructionContext, features: Tensor, start: Tensor) -> Tensor:
+        """Search a pyramid of corrections, the finer ones more slowly. Plain pixels get stuck in fine noise."""
+        size = start.shape[-1]
+        sides = [size >> level for level in reversed(range(min(self.levels, (size // _COARSEST).bit_length())))]
+        levels = {str(side): start.new_zeros(len(start), 3, side, side) for side in sides}
+
+        def compose(pyramid: Tensors, base: Tensor) -> Tensor:
+            for depth, level in enumerate(pyramid[str(side)] for side in sides):
+                base = base + resize(level, size) / 2**depth
+            return base.clamp(0, 1)
+
         stage = Stage(
             name="Searching pixels",
-            start={"images": start},
-            render=lambda step: step["images"],
+            start=levels,
+            render=lambda step: compose(step.variables, start[step.rows]),
             loss=feature_loss(context, features),
             penalty=lambda _, images: self.smoothness * total_variation(images),
-            constrain=lambda variables: variables["images"].clamp_(0, 1),
             steps=self.steps,
             optimiser=partial(torch.optim.Adam, lr=self.learning_rate, eps=1e-12),
             decay=True,
         )
-        return context.descend(stage).variables["images"]
+        return compose(context.descend(stage).variables, start)
