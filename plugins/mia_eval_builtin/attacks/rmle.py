@@ -4,9 +4,10 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from mia_eval.sdk import Access, ImageLoss, ReconstructionAttack, ReconstructionContext, Stage, Tensors, resize
+from mia_eval.sdk import Access, ImageLoss, ReconstructionAttack, ReconstructionContext, Stage, Step, Tensors, resize
 
 _COARSEST = 8
+_BOUNDS = 20.0
 
 
 def total_variation(images: Tensor) -> Tensor:
@@ -47,16 +48,20 @@ class RMLE(ReconstructionAttack):
         def compose(pyramid: Tensors, base: Tensor) -> Tensor:
             for depth, level in enumerate(pyramid[str(side)] for side in sides):
                 base = base + resize(level, size) / 2**depth
-            return base.clamp(0, 1)
+            return base
+
+        def penalty(_: Step, images: Tensor) -> Tensor:
+            overshoot = (images - images.clamp(0, 1)).square().mean((1, 2, 3))  # a clamp would freeze those pixels
+            return self.smoothness * total_variation(images) + _BOUNDS * overshoot
 
         stage = Stage(
             name="Searching pixels",
             start=levels,
             render=lambda step: compose(step.variables, start[step.rows]),
             loss=feature_loss(context, features),
-            penalty=lambda _, images: self.smoothness * total_variation(images),
+            penalty=penalty,
             steps=self.steps,
             optimiser=partial(torch.optim.Adam, lr=self.learning_rate, eps=1e-12),
             decay=True,
         )
-        return compose(context.descend(stage).variables, start)
+        return compose(context.descend(stage).variables, start).clamp(0, 1)
