@@ -41,25 +41,27 @@ def alignment(decode, latent, gradient, chunk=32):
 
 
 def stylegan2(tensors, latents, clamp=256):
-    """The synthesis network as its paper gives it: each sample's own modulated weights, in a grouped convolution."""
+    """The synthesis network in plain operations, with autograd's own derivatives.
+
+    It scales activations, not weights: grouped convolutions would slow this baseline more than tenfold on a CPU.
+    """
     taps = torch.tensor([1.0, 3.0, 3.0, 1.0], device=latents.device)
     blur, count = (torch.outer(taps, taps) / 16)[None, None], len(latents)
 
     def modulated(features, name):
         weight, affine = tensors[f"{name}.weight"], tensors[f"{name}.affine.weight"]
         style = F.linear(latents, affine / affine.shape[1] ** 0.5, tensors[f"{name}.affine.bias"])
-        weights = weight * style[:, None, :, None, None]
-        if name.endswith("torgb"):
-            weights = weights / weight.shape[1] ** 0.5
-        else:
-            weights = weights * (weights.square().sum((2, 3, 4), keepdim=True) + 1e-8).rsqrt()
-        features = features.reshape(1, -1, *features.shape[2:])
+        features = features * style[:, :, None, None]
         if name.endswith("conv0"):
-            features = F.conv_transpose2d(features, weights.transpose(1, 2).flatten(0, 1), stride=2, groups=count)
-            features = F.conv2d(features, blur.expand(features.shape[1], 1, 4, 4), padding=1, groups=features.shape[1])
+            features = F.conv_transpose2d(features, weight.transpose(0, 1), stride=2)
+            features = F.conv2d(features, blur.repeat(len(weight), 1, 1, 1), padding=1, groups=len(weight))
         else:
-            features = F.conv2d(features, weights.flatten(0, 1), padding=weight.shape[-1] // 2, groups=count)
-        return features.view(count, -1, *features.shape[2:]) + tensors[f"{name}.bias"][:, None, None]
+            features = F.conv2d(features, weight, padding=weight.shape[-1] // 2)
+        if name.endswith("torgb"):
+            features = features / weight.shape[1] ** 0.5
+        else:
+            features = features * (style.square() @ weight.square().sum((2, 3)).T + 1e-8).rsqrt()[:, :, None, None]
+        return features + tensors[f"{name}.bias"][:, None, None]
 
     features, images, side = tensors["synthesis.b4.const"].expand(count, -1, -1, -1), None, 4
     while f"synthesis.b{side}.conv1.weight" in tensors:
