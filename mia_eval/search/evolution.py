@@ -23,11 +23,10 @@ class Strategy(Protocol):
 
 @dataclass(frozen=True)
 class Evolution:
-    """Each row's best candidate of all rounds, its fitness, and the candidates of the last round."""
+    """Each row's best candidate of all rounds, and its fitness."""
 
     best: Tensor
     fitness: Tensor
-    population: Tensor
 
 
 @torch.no_grad()
@@ -52,7 +51,7 @@ def evolve(
             leads.append(values.amax(1))
             advance(1)
     history = torch.stack(leads, dim=1)
-    return Evolution(take_best(torch.stack(leaders, dim=1), history), history.amax(1), candidates)
+    return Evolution(take_best(torch.stack(leaders, dim=1), history), history.amax(1))
 
 
 def take_best(candidates: Tensor, fitness: Tensor) -> Tensor:
