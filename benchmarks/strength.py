@@ -9,8 +9,9 @@ import numpy as np
 
 import mia_eval
 from benchmarks.masks import MASKS
-from mia_eval.target.architectures import load_network
-from mia_eval.target.checkpoint import read_checkpoint
+from mia_eval.networks.opening import open_model
+from mia_eval.profile.schema import ModelOptions
+from mia_eval.sdk import Host
 
 # `posterior` without its damping, whitening and fine directions: what they are measured against.
 PLAIN = {
@@ -60,7 +61,7 @@ def main():
             describe("  classifier judge", audit(path, options, path.stem, judge="classifier"))
             describe("  classifier judge, plain attack", audit(path, options, path.stem, judge="classifier", **plain))
         for name, mask in MASKS.items() if options.masks else ():
-            network = load_network(read_checkpoint(path).contents, path.name)[1]
+            network = open_model(path, ModelOptions(), Host.choose("cpu")).candidates[0].network
             stated = {f"model.{key}": getattr(report.model, key) for key in ("size", "mean", "std")}
             describe(f"  {name}", audit(mask(network), options, path.stem, **stated))
 

@@ -11,9 +11,12 @@ from pluggy import HookimplMarker
 if TYPE_CHECKING:
     from mia_eval.contracts.priors import load_prior as load_prior
     from mia_eval.engine.audit import audit as audit
+    from mia_eval.engine.estimate import estimate as estimate
+    from mia_eval.engine.fetching import fetch as fetch
     from mia_eval.engine.fitting import fit_prior as fit_prior
     from mia_eval.engine.subject import inspect as inspect
     from mia_eval.measure.alignment import alignment_score as alignment_score
+    from mia_eval.plugin_kit.conformance import check_plugins as check_plugins
     from mia_eval.report.copies import render as render
     from mia_eval.report.findings import Report as Report
     from mia_eval.support.errors import InputError as InputError
@@ -27,6 +30,9 @@ _HOMES = {
     "Report": "report.findings",
     "alignment_score": "measure.alignment",
     "audit": "engine.audit",
+    "check_plugins": "plugin_kit.conformance",
+    "estimate": "engine.estimate",
+    "fetch": "engine.fetching",
     "fit_prior": "engine.fitting",
     "inspect": "engine.subject",
     "load_prior": "contracts.priors",

@@ -13,10 +13,10 @@ from mia_eval.contracts.attacks import (
 )
 from mia_eval.contracts.base import Plugin
 from mia_eval.contracts.defenses import Batch, Defense, FeatureLoss, Training
+from mia_eval.contracts.discovery import manager as plugin_manager
 from mia_eval.contracts.framing import FramedPrior
 from mia_eval.contracts.judges import Judge, JudgeContext, JudgePlugin
 from mia_eval.contracts.priors import Prior, PriorPlugin
-from mia_eval.contracts.registry import manager as plugin_manager
 from mia_eval.contracts.smoothers import Smoother
 from mia_eval.data.pixels import resize
 from mia_eval.data.sets import ImageSet, load_photos

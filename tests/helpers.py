@@ -6,10 +6,10 @@ from PIL import Image
 from torch import nn
 
 import mia_eval
-from mia_eval.sdk import FramedPrior, InversionContext, Streams, TargetView
+from mia_eval.networks.opening import open_model
+from mia_eval.profile.schema import ModelOptions
+from mia_eval.sdk import FramedPrior, Host, InversionContext, Streams, TargetView
 from mia_eval.target.access import Target
-from mia_eval.target.architectures import load_network
-from mia_eval.target.checkpoint import read_checkpoint
 from mia_eval.target.classifier import Classifier, Preprocessing
 
 CPU = torch.device("cpu")
@@ -35,6 +35,11 @@ def audit(model, out, overrides=INVERSION_ONLY, **options):
     return mia_eval.audit(model, out=out, set=overrides, offline=True, **options)
 
 
+def refused(result, *words):
+    assert (result.status, result.out, result.err.count("error:")) == (2, "", 1), result.err
+    assert "Traceback" not in result.err and all(word in result.err for word in words), result.err
+
+
 def statuses(report):
     return {check.name: check.status for check in report.checks}
 
@@ -44,7 +49,7 @@ def failed(report):
 
 
 def network_of(path):
-    return load_network(read_checkpoint(path).contents, "test")[1].eval()
+    return open_model(path, ModelOptions(), Host(CPU)).candidates[0].network.eval()
 
 
 def wrapped(network, size=64):

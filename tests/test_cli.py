@@ -7,39 +7,12 @@ import pytest
 import torch
 import yaml
 
-from mia_eval.contracts.registry import entries
+from mia_eval.contracts.discovery import entries
 from mia_eval.profile.loading import ProfileSource
 from mia_eval.sdk import Access, InversionAttack
-from tests.helpers import TINY, network_of
+from tests.helpers import TINY, network_of, refused
 
 SETS = [part for key, value in TINY.items() for part in ("--set", f"{key}={json.dumps(value)}")]
-
-
-def refused(result, *words):
-    assert (result.status, result.out, result.err.count("error:")) == (2, "", 1)
-    assert "Traceback" not in result.err and all(word in result.err for word in words), result.err
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        (None, "does not exist"),
-        (b"", "is empty"),
-        (b"just some notes", "not a PyTorch or safetensors file"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        (b"PK\x03\x04 and no more", "cut short"),
-        ([1, 2], "is not a model"),
-        ({"embedding": torch.ones(3, 3)}, "not a torchvision classifier"),
-    ],
-)
-def test_a_file_that_is_not_a_model(cli, tmp_path, content, cause):
-    path = tmp_path / "model.pt"
-    if isinstance(content, bytes):
-        path.write_bytes(content)
-    elif content is not None:
-        torch.save(content, path)
-    refused(cli("audit", path, "--out", tmp_path / "run"), "model.pt", cause)
-    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize("bare", [False, True])

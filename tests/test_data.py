@@ -1,4 +1,6 @@
 import shutil
+import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -63,10 +65,48 @@ def test_a_crop_keeps_the_centre(tmp_path):
     assert torch.equal(read_image(tmp_path / "wide.png", 16, crop=1.0)[0], torch.tensor(GREY))
 
 
+def test_unreadable_files_are_named_and_counted(folder, capsys):
+    whole = (folder / "bob" / "0000.png").read_bytes()
+    for name, content in (("torn.png", whole[:60]), ("empty.JPG", b""), ("phone.heic", b"ftypheic")):
+        (folder / "bob" / name).write_bytes(content)
+    (folder / "ann" / "gone.png").symlink_to("nowhere")
+    images = ImageSet.open(folder, labelled=True)
+    assert (len(images.photos), len(images.unreadable)) == (6, 4)
+    assert "4 of 10" in capsys.readouterr().err and "torn.png" in images.unreadable[-1]
+    for file in (folder / "zoë").iterdir():
+        file.write_bytes(b"version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(InputError, match="no image of zoë that can be read"):
+        ImageSet.open(folder, labelled=True)
+
+
+@pytest.mark.parametrize("name", ["scan.dcm", "IM0001"])
+def test_dicom_is_refused_with_the_way_to_convert_it(tmp_path, name):
+    (tmp_path / "lung").mkdir()
+    (tmp_path / "lung" / name).write_bytes(bytes(128) + b"DICM")
+    with pytest.raises(InputError, match="dcmj2pnm"):
+        ImageSet.open(tmp_path, labelled=True)
+
+
+def test_limits(folder, tmp_path):
+    Image.new("1", (13_000, 12_000)).save(folder / "ann" / "vast.png")
+    with pytest.raises(InputError, match=r"vast\.png is past the limit of 150,000,000 pixels"):
+        ImageSet.open(folder, labelled=True)
+    with zipfile.ZipFile(tmp_path / "bomb.zip", "w") as archive:
+        for number in range(9):
+            archive.writestr(f"a/{number}.png", "")
+            archive.infolist()[-1].file_size = 200 << 20
+    with pytest.raises(InputError, match="past the limit of 200 times"):
+        ImageSet.open(tmp_path / "bomb.zip", labelled=True)
+
+
+def test_a_zip_whose_names_do_not_say_that_they_are_utf8(folder, tmp_path):
+    (folder / "zoë").rename(folder / "zo__")
+    content = Path(shutil.make_archive(tmp_path / "mac", "zip", folder)).read_bytes()
+    (tmp_path / "mac.zip").write_bytes(content.replace(b"zo__", "zoë".encode()))
+    assert list(ImageSet.open(tmp_path / "mac.zip", labelled=True).classes) == ["ann", "bob", "zoë"]
+
+
 def test_faults_are_named(folder):
-    (folder / "bob" / "torn.JPG").write_bytes(b"\xff\xd8")
-    with pytest.raises(InputError, match=r"torn\.JPG cannot be read"):
-        ImageSet.open(folder, labelled=True).classes["bob"][-1].load(8)
     with pytest.raises(InputError, match="outside any class folder"):
         ImageSet.open(folder / "ann", labelled=True)
     with pytest.raises(InputError, match="does not exist"):

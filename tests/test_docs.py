@@ -6,7 +6,7 @@ from types import ModuleType
 import pytest
 from pydantic import BaseModel
 
-from mia_eval.contracts.registry import entries
+from mia_eval.contracts.discovery import entries
 from mia_eval.engine.cast import Cast
 from mia_eval.profile import schema
 from mia_eval.profile.loading import ProfileSource

@@ -41,6 +41,13 @@ def saved_prior(path, version):
     return path
 
 
+def holds(now, then):
+    """Whether every stored value is still there. Keys may have been added."""
+    if isinstance(then, dict):
+        return all(key in now and holds(now[key], value) for key, value in then.items())
+    return len(now) == len(then) and all(map(holds, now, then)) if isinstance(then, list) else now == then
+
+
 def test_a_model_of_format_1(tmp_path):
     info = mia_eval.inspect(saved_model(tmp_path / "model.pt", 1))
     assert (info.size, info.mean, info.defense) == (40, (0.1, 0.2, 0.3), "negative-smoothing")
@@ -57,7 +64,7 @@ def test_a_run_of_format_1(tmp_path):
     check_folder(run)
     assert Cast.of(ProfileSource.read(run / "profile.yaml").resolve()).inverters["posterior"].steps == 2
     report = mia_eval.render(run)
-    assert json.loads((run / "report.json").read_text()) == json.loads((RUN / "report.json").read_text())
+    assert holds(json.loads((run / "report.json").read_text()), json.loads((RUN / "report.json").read_text()))
     assert report.model.sha256 in (run / "report.html").read_text()
 
 

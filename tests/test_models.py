@@ -1,44 +1,11 @@
-import os
-from argparse import Namespace
-
-import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
 from torchvision import models
 
 import mia_eval
 from mia_eval import InputError
-from mia_eval.target.architectures import load_network
-from mia_eval.target.detection import class_orders
-from tests.helpers import STATED, TINY, audit, network_of, random_images, small_network
-
-FAMILIES = [
-    "resnet34",
-    "resnext50_32x4d",
-    "densenet121",
-    "mobilenet_v2",
-    "mobilenet_v3_small",
-    "mnasnet0_5",
-    "efficientnet_b0",
-    "squeezenet1_1",
-    "shufflenet_v2_x0_5",
-    "regnet_y_400mf",
-    "convnext_tiny",
-    "swin_t",
-    "googlenet",
-    "inception_v3",
-]
-
-
-@pytest.mark.parametrize("arch", FAMILIES)
-def test_the_architecture_is_inferred_from_the_weights(arch):
-    options = {"init_weights": False} if arch in ("googlenet", "inception_v3") else {}
-    original = models.get_model(arch, num_classes=7, **options).eval()
-    name, loaded = load_network(dict(sorted(original.state_dict().items())), "test")
-    images = random_images(1, 96)
-    assert name == arch
-    assert torch.equal(loaded.eval()(images), original(images))
+from mia_eval.engine.class_names import class_orders
+from tests.helpers import STATED, TINY, audit, network_of, small_network
 
 
 def test_a_vision_transformers_size_is_read_from_its_weights(tmp_path):
@@ -63,27 +30,6 @@ def test_loading_is_strict(tmp_path, change, message):
         mia_eval.inspect(tmp_path / "model.pt")
 
 
-def test_wrapped_forms_hold_the_same_model(tmp_path):
-    weights = models.resnet18(num_classes=5).state_dict()
-    save_file(weights, tmp_path / "0")
-    torch.save(
-        {
-            "state_dict": {f"module.{k}": v for k, v in weights.items()},
-            "args": Namespace(lr=1),
-            "best": np.float32(0.9),
-            "curve": np.ones(3),
-            "folder": tmp_path,
-        },
-        tmp_path / "1",
-    )
-    torch.save(
-        {"model_state_dict": {f"model._orig_mod.{k}": v for k, v in weights.items()}, "epoch": 3}, tmp_path / "2"
-    )
-    torch.save(weights, tmp_path / "3", _use_new_zipfile_serialization=False)
-    for name in "0123":
-        torch.testing.assert_close(network_of(tmp_path / name).state_dict(), weights, rtol=0, atol=0)
-
-
 def test_of_several_sets_of_weights_the_audited_one_is_named(tmp_path):
     plain, averaged = (models.resnet18(num_classes=classes).state_dict() for classes in (3, 4))
     torch.save(
@@ -106,12 +52,13 @@ def test_a_grey_stem_and_a_dropout_head(orl, orl_model, tmp_path):
     assert audit(tmp_path / "grey.pt", tmp_path / "run", TINY | STATED).inversion.attacks[0].name == "posterior"
 
 
-def test_swapped_channels_are_found(lfw, lfw_model):
+@pytest.mark.parametrize("known", [{"model.size": 64}, STATED])
+def test_swapped_channels_are_found(lfw, lfw_model, known):
     network = network_of(lfw_model)
-    assert mia_eval.inspect(network, private=lfw.test).channels == "rgb"
+    plain = mia_eval.inspect(network, private=lfw.test, set=known)
     network.conv1.weight.data = network.conv1.weight.flip(1)
-    info = mia_eval.inspect(network, private=lfw.test)
-    assert (info.channels, info.accuracy) == ("bgr", mia_eval.inspect(lfw_model, private=lfw.test).accuracy)
+    swapped = mia_eval.inspect(network, private=lfw.test, set=known)
+    assert (plain.channels, swapped.channels, swapped.accuracy) == ("rgb", "bgr", plain.accuracy)
 
 
 @pytest.mark.parametrize(
@@ -128,22 +75,6 @@ def test_logits_are_found_among_other_outputs(pack):
             return pack(features, self.head(features))
 
     assert mia_eval.inspect(Packed()).classes == 7
-
-
-class Trap:
-    def __init__(self, path):
-        self.path = str(path)
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
-
-
-def test_a_model_file_runs_no_code_unless_trusted(tmp_path, cli):
-    torch.save({"model": small_network(), "trap": Trap(tmp_path / "sprung")}, tmp_path / "model.pt")
-    refused = cli("inspect", tmp_path / "model.pt")
-    assert (refused.status, "--trust-model" in refused.err, (tmp_path / "sprung").exists()) == (2, True, False)
-    assert cli("inspect", tmp_path / "model.pt", "--trust-model").status == 0
-    assert (tmp_path / "sprung").exists()
 
 
 def test_preprocessing_and_class_order_are_found_by_accuracy(orl, tmp_path):
@@ -169,8 +100,8 @@ def test_preprocessing_and_class_order_are_found_by_accuracy(orl, tmp_path):
 
 
 def test_class_orders():
-    assert class_orders(["2", "10", "1"]) == [["1", "10", "2"], ["1", "2", "10"]]
-    assert class_orders(["a", "B"]) == [["B", "a"], ["a", "B"]]
+    assert list(class_orders(["2", "10", "1"])) == [("1", "10", "2"), ("1", "2", "10")]
+    assert list(class_orders(["a", "B"])) == [("B", "a"), ("a", "B")]
 
 
 def test_a_model_at_chance_stops_the_audit_unless_its_preprocessing_is_stated(orl):

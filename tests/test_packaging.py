@@ -2,8 +2,14 @@ import os
 import shutil
 import subprocess
 import sys
-import zipfile
+import sysconfig
+import venv
 from pathlib import Path
+
+import pytest
+import torch
+
+from tests.helpers import small_network
 
 ROOT = Path(__file__).parents[1]
 PLACES = {
@@ -14,31 +20,48 @@ PLACES = {
 }
 
 
-def test_the_wheel_holds_everything_and_audits_on_its_own(orl_model, tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("way", ["wheel", "git", "editable"])
+def test_each_kind_of_install_audits_from_outside_the_checkout(tmp_path, way):
+    source, home, elsewhere = tmp_path / "source", tmp_path / "venv", tmp_path / "elsewhere"
     for folder in PLACES:
         shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, source)
-    expected = {
-        f"{package}/{file.relative_to(source / folder).as_posix()}"
+    expected = [
+        Path(package, file.relative_to(source / folder))
         for folder, package in PLACES.items()
         for file in (source / folder).rglob("*.*")
-    }
-    subprocess.run(
-        [sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True, capture_output=True
-    )
-    with zipfile.ZipFile(next((source / "dist").glob("*.whl"))) as wheel:
-        assert expected <= set(wheel.namelist())
-        wheel.extractall(site)
+    ]
 
-    program = f"""
-import mia_eval, mia_eval_builtin, mia_eval_profiles, mia_eval_reports
-for module in (mia_eval, mia_eval_builtin, mia_eval_profiles, mia_eval_reports):
-    assert {str(site)!r} in module.__file__
-mia_eval.audit({str(orl_model)!r}, set={{"inversion": None, "reconstruction": None, "alignment.samples": 2}})
-"""
-    subprocess.run(
-        [sys.executable, "-c", program], check=True, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}
+    # The new environment sees this one's libraries, but not its editable mia-eval, which hangs on a .pth file.
+    venv.create(home, symlinks=True)
+    site = Path(sysconfig.get_path("purelib", vars={"base": home}))
+    (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    python, wanted = home / "bin" / "python", ["--editable", source]
+    if way == "wheel":
+        run(sys.executable, "-m", "build", "--wheel", "--no-isolation", source)
+        wanted = list((source / "dist").glob("*.whl"))
+    elif way == "git":
+        for command in ("init", "add .", "-c user.name=test -c user.email=test@example.org commit --message=test"):
+            run("git", *command.split(), cwd=source)
+        wanted = [f"git+{source.as_uri()}"]
+    run(
+        python, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed", *wanted
     )
-    assert (tmp_path / "runs" / "orl-faces-quick" / "report.html").is_file()
+    if way != "editable":
+        assert [file for file in expected if not (site / file).is_file()] == []
+        shutil.rmtree(source)
+
+    elsewhere.mkdir()
+    torch.save(small_network(), elsewhere / "model.pt")
+    clean = {"cwd": elsewhere, "env": {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}}
+    assert str(tmp_path) in run(python, "-c", "import mia_eval_profiles as one; print(one.__file__)", **clean)
+    small = ("inversion=null", "reconstruction=null", "alignment.samples=2")
+    run(home / "bin" / "mia-eval", "audit", "model.pt", *(f"--set={one}" for one in small), **clean)
+    assert (elsewhere / "runs" / "model-faces-quick" / "report.html").is_file()

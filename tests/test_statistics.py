@@ -130,3 +130,17 @@ def test_coverage_figures_on_a_line():
         "coverage": 1 / 5,
     }
     assert distributions.nearest_distance(made, real)[0] == 2.5**2
+
+
+def test_photographs_of_one_subject_are_shuffled_together():
+    """Each subject's photographs are alike, and all lie on one side, so an image-by-image shuffle sees a leak."""
+    rng, subjects = np.random.default_rng(0), np.repeat(np.arange(12), 10)
+
+    def p_values(grouped, shift=0):
+        for seed in range(20):
+            distances = (rng.normal(size=12) - shift * (np.arange(12) < 6))[subjects] + 0.1 * rng.normal(size=120)
+            own = Neighbours(distances[None, None], subjects < 6, subjects.tolist() if grouped else None)
+            yield memorisation([own], seed).p_value
+
+    assert sum(p < 0.05 for p in p_values(True)) <= 3 < sum(p < 0.05 for p in p_values(False))
+    assert np.median(list(p_values(True, shift=4))) < 0.01

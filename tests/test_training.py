@@ -5,8 +5,8 @@ from torch.nn import functional as F
 import mia_eval
 from benchmarks.masks import Masked
 from mia_eval import InputError
+from mia_eval.networks.checkpoint import read_checkpoint
 from mia_eval.sdk import Batch, Defense, Host
-from mia_eval.target.checkpoint import read_checkpoint
 from mia_eval.training.loop import Examples, Recipe, fit
 from mia_eval_builtin import NegativeSmoothing
 from tests.helpers import CPU, network_of, random_images, wrapped

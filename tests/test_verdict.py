@@ -8,13 +8,14 @@ from torch.nn import functional as F
 import mia_eval
 from benchmarks.masks import MASKS, Masked
 from mia_eval.contracts.framing import Framing
+from mia_eval.engine.images import Data
 from mia_eval.engine.second_models import train_control
 from mia_eval.engine.store import RunStore
-from mia_eval.engine.subject import Data, open_subject
+from mia_eval.engine.subject import open_subject
 from mia_eval.profile.loading import ProfileSource
 from mia_eval.sdk import Access, Host, ImageSet, Judge, JudgePlugin, TargetView, Weights, load_photos
 from mia_eval.target.access import Target
-from mia_eval.target.detection import measure
+from mia_eval.target.detection import Quiz
 from mia_eval.training.job import examples_of
 from mia_eval.training.loop import Recipe, fit
 from mia_eval_builtin.attacks.losses import poincare
@@ -182,11 +183,11 @@ def test_low_is_earned_with_a_control_and_lost_by_any_doubt(cued, lfw_model, tmp
 
 
 def test_the_trained_control_starts_afresh_and_learns_the_sampled_people(orl, orl_model, tmp_path):
-    host, data = Host(CPU), Data.open(orl.train, None)
+    host, data = Host(CPU), Data(ImageSet.open(orl.train, labelled=True))
     subject = open_subject(orl_model, ProfileSource.read("faces-quick", {"model.size": 32}).resolve(), data, host)
     control = train_control(subject, "fc", data.private, range(10), RunStore(tmp_path, host, 0), minutes=15)
     own, others = (
-        measure(control.classifier, subject.class_names, ImageSet("", part), CPU).accuracy
+        Quiz(ImageSet("", part), [subject.class_names], CPU).measure(control.classifier).accuracy
         for part in (ImageSet.open(orl.test, labelled=True).photos[side] for side in (slice(20), slice(20, None)))
     )
     assert own > 0.8 and others == 0

@@ -1,15 +1,15 @@
 """The command line. A command imports the engine only when it runs, so that help and mistakes come back at once."""
 
-import errno
 import io
 import sys
 import traceback
 
 import typer
 
-from mia_eval.cli import audit, demo, inspect, plugins, prior, profiles, report, train
+from mia_eval.cli import audit, demo, fetch, inspect, plugins, prior, profiles, report, train
 from mia_eval.support.console import note
 from mia_eval.support.errors import InputError
+from mia_eval.support.files import is_disk_full
 
 app = typer.Typer(
     help="Audit what can be rebuilt from an image model. For models that you own, or are asked to assess.",
@@ -18,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (audit.audit, inspect.inspect, report.report, train.train, demo.demo):
+for command in (audit.audit, inspect.inspect, report.report, fetch.fetch, train.train, demo.demo):
     app.command()(command)
 for name, group in (("prior", prior), ("profiles", profiles), ("plugins", plugins)):
     app.add_typer(group.app, name=name, no_args_is_help=True)
@@ -37,7 +37,6 @@ def main(arguments: list[str] | None = None) -> None:
         note(f"error: {error.filename} cannot be opened.\n  Check its permissions.", style="red")
         sys.exit(2)
     except Exception as error:
-        disk_is_full = isinstance(error, OSError) and error.errno == errno.ENOSPC
-        note("error: the disk is full." if disk_is_full else f"{traceback.format_exc()}\nerror: the run failed.")
+        note("error: the disk is full." if is_disk_full(error) else f"{traceback.format_exc()}\nerror: the run failed.")
         note("  An audit's finished work is kept, and the same command resumes it.")
         sys.exit(3)

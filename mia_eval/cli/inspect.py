@@ -12,6 +12,7 @@ def inspect(
     overrides: arguments.Set = None,
     device: arguments.Device = None,
     trust_model: arguments.Trust = False,
+    offline: arguments.Offline = False,
     json: arguments.Json = False,
 ) -> None:
     """Show what is detected: architecture, preprocessing, accuracy and split points."""
@@ -23,13 +24,13 @@ def inspect(
         set=overrides or (),
         device=device,
         trust_model=trust_model,
+        offline=offline,
     )
     if json:
         say(info.model_dump_json(indent=1))
         return
     for key, value in info.model_dump(exclude_none=True).items():
         parts = value if isinstance(value, tuple | list) else [value]
-        say(
-            f"{key.replace('_', ' '):14}"
-            + ", ".join(f"{part:.4g}" if isinstance(part, float) else str(part) for part in parts)
-        )
+        between = {"size": "×", "alternatives": "; "}.get(key, ", ")
+        if text := between.join(f"{part:.4g}" if isinstance(part, float) else str(part) for part in parts):
+            say(f"{key.replace('_', ' '):14}{text}")

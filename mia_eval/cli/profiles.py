@@ -2,19 +2,23 @@ from typing import Annotated
 
 from typer import Argument, Typer
 
-from mia_eval.profile.loading import ProfileSource, shipped_profiles
+from mia_eval.profile.loading import ProfileSource, named_profiles
 from mia_eval.profile.overrides import differences
 from mia_eval.profile.text import dump_yaml
-from mia_eval.support.console import say
+from mia_eval.support.console import note, say
+from mia_eval.support.errors import InputError
 
 app = Typer(help="Look at audit profiles.")
 
 
 @app.command("list")
 def list_profiles() -> None:
-    """List the shipped profiles."""
-    for name in shipped_profiles():
-        say(f"{name:14}{ProfileSource.read(name).resolve().description}")
+    """List the profiles that mia-eval and its plugins ship."""
+    for name in named_profiles():
+        try:
+            say(f"{name:16} {ProfileSource.read(name).resolve().description}")
+        except InputError as error:
+            note(f"warning: the profile {name} cannot be used: {error.cause}", style="yellow")
 
 
 @app.command()

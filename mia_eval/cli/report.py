@@ -28,7 +28,7 @@ def summarise(findings: Report) -> None:
     for step in findings.verdict.next_steps:
         say(f"  Next: {step}")
     for split in findings.reconstruction.splits if findings.reconstruction else ():
-        likeness = max(attack.ssim for attack in split.attacks)
+        likeness = max((attack.ssim for attack in split.attacks), default=float("nan"))
         counted = "deployed" if split.deployed else "not deployed, so not counted"
         say(f"Inputs rebuilt from {split.split}: {split.grade}, SSIM {likeness:.2f} ({counted})")
     say(f"Report: {findings.folder / 'report.html'}")

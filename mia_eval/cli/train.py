@@ -11,8 +11,8 @@ from mia_eval.support.console import say
 def train(
     data: Annotated[Path, Argument(metavar="DATA", help="The training images, one folder a class.")],
     out: Annotated[Path, Option(metavar="MODEL", help="The model file to write.")],
-    arch: Annotated[str, Option(metavar="NAME", help="A torchvision classifier.")] = "resnet18",
-    size: Annotated[int, Option(metavar="N", help="The input size in pixels.")] = 64,
+    arch: Annotated[str, Option(metavar="NAME", help="A torchvision or timm classifier.")] = "resnet18",
+    size: Annotated[str, Option(metavar="N", help="The input size in pixels, or HEIGHTxWIDTH.")] = "64",
     defense: Annotated[str | None, Option(metavar="NAME", help="A defense that acts in training.")] = None,
     holdout: arguments.Holdout = None,
     public: arguments.Public = None,

@@ -38,7 +38,7 @@ class PublicImages:
 
     def load(self, indices: Sequence[int]) -> Tensor:
         photos = [self.images.photos[index] for index in indices]
-        return load_photos(photos, self.preprocessing.size, self.preprocessing.crop) / 255
+        return load_photos(photos, self.preprocessing.side, self.preprocessing.crop) / 255
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """The base of every plugin."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from pydantic import SerializerFunctionWrapHandler, model_serializer
@@ -12,6 +13,7 @@ class Plugin(Options):
 
     kind: ClassVar[str]
     name: ClassVar[str]
+    trial: ClassVar[Mapping[str, Any]] = {}  # the options that `plugins check` tries it with
 
     @model_serializer(mode="wrap")
     def _with_name(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:

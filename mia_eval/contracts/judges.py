@@ -16,13 +16,15 @@ from mia_eval.target.classifier import Classifier
 class Judge:
     """`embed` takes N×3×size×size in [0, 1] to N vectors, which are compared by Euclidean distance.
 
-    A judge that knows the audited classes also has `classify`, which gives one logit for each.
+    A judge that knows the audited classes also has `classify`, which gives one logit for each. One that
+    expects tightly cropped faces says so with `for_faces`, and loose ones are then aligned for it.
     """
 
     embed: Callable[[Tensor], Tensor]
     size: int
     weights: Weights
     classify: Callable[[Tensor], Tensor] | None = None
+    for_faces: bool = False
 
 
 class JudgeContext(Protocol):

@@ -57,6 +57,11 @@ class PriorPlugin(Plugin):
         """Fit a prior of this kind to public images and write it to `out`. Returns figures to show the user."""
         raise InputError(f"A {self.name} prior cannot be fitted.", "Use --kind linear.")
 
+    @property
+    def fits_to_public(self) -> bool:
+        """With the option `weights: public`, an audit fits it to its --public images, and then loads that file."""
+        return getattr(self, "weights", None) == "public"
+
     def ready(self, host: Host) -> Prior:
         return self.load(host).to(host.device).eval().requires_grad_(False)
 

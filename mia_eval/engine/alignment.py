@@ -20,6 +20,7 @@ from mia_eval.report.findings import AlignmentPoint, AlignmentResult
 from mia_eval.search.descent import ImageLoss, image_gradient
 from mia_eval.search.streams import Streams
 from mia_eval.support.console import progress
+from mia_eval.support.rehearsal import rehearsed
 from mia_eval.support.tensors import Tensors, tensors_sha256
 from mia_eval.target.access import Access, TargetView
 
@@ -101,10 +102,10 @@ def _scores(
 ) -> Tensors:
     """Scores as (smoothers, samples, points). Each point's Jacobian serves all its gradients."""
     samples, points = path.shape[:2]
-    scores, ranks = torch.empty(len(smoothers), samples, points), []
+    scores, ranks = torch.zeros(len(smoothers), samples, points), []
     shared = TangentSpace(prior.decode, path[0, 0], prior.batch) if prior.source.is_linear else None
     with progress("Measuring alignment", samples * points) as advance:
-        for row in reversed(range(samples)):  # so that the pictures show the first class at the end of its path
+        for row in rehearsed(reversed(range(samples))):  # so that the pictures end on the first class
             for point, latent in enumerate(path[row]):
                 image, rows = prior.decode(latent[None]), torch.tensor([row], device=path.device)
                 gradients = torch.cat(

@@ -27,7 +27,8 @@ from mia_eval.search.streams import Streams
 from mia_eval.support.batches import fit_batch
 from mia_eval.support.console import note, progress
 from mia_eval.support.errors import InputError, gist
-from mia_eval.support.files import digest, write_text
+from mia_eval.support.files import digest, is_disk_full, write_text
+from mia_eval.support.rehearsal import rehearsing
 from mia_eval.support.tensors import Tensors, tensors_sha256
 from mia_eval.target.access import WHITE_BOX, Access, Client, ClientView, Target, TargetView
 from mia_eval.target.tuning import tune
@@ -82,16 +83,25 @@ class Arena:
             return {"framing": torch.tensor(astuple(search_framing(target, session.probe(subject, 96))))}
 
         framing = Framing()
-        if session.profile.framing == "search":
+        profile = session.profile
+        if profile.framing == "search" and (
+            profile.inversion or (profile.reconstruction and profile.reconstruction.deployed)
+        ):
             found = session.store.unit(
                 ("framing", subject.key, target.tuned.precision, session.default_prior.key), search
             )
-            framing = Framing(*(round(value, 3) for value in found.tensors["framing"].tolist()))
+            framing = (
+                framing if rehearsing() else Framing(*(round(one, 3) for one in found.tensors["framing"].tolist()))
+            )
         return cls(session, subject, target, framing)
+
+    @property
+    def unframed(self) -> "Arena":
+        return replace(self, framing=Framing())
 
     def framings(self, attack: Attack) -> dict[str, "Arena"]:
         """The search can err, so its framing is tried beside the prior's own. The keys are suffixes for labels."""
-        own = {"": replace(self, framing=Framing())}
+        own = {"": self.unframed}
         return own | {" (reframed)": self} if self.framing.moves and attack.uses_prior else own
 
     def inversion_context(
@@ -116,7 +126,7 @@ class Arena:
             result = attack.run(ready)
             tensors = self._finished(result.images, len(ready.classes))
             if result.candidates is not None:
-                candidates = resize(result.candidates.flatten(0, 1), self.subject.info.size)
+                candidates = resize(result.candidates.flatten(0, 1), self.subject.side)
                 tensors["candidates"] = to_bytes(candidates).unflatten(0, result.candidates.shape[:2])
             if result.descent:
                 tensors |= {"losses": result.descent.losses, "live": result.descent.live}
@@ -170,7 +180,7 @@ class Arena:
         if images.dim() != 4 or images.shape[:2] != (count, 3):
             raise ValueError(f"The attack returned shape {tuple(images.shape)}, where {count}×3×H×W was due.")
         found = images.flatten(1).isfinite().all(1)
-        return {"images": to_bytes(resize(images.float(), self.subject.info.size)), "found": found}
+        return {"images": to_bytes(resize(images.float(), self.subject.side)), "found": found}
 
     def _carry_out(
         self,
@@ -217,24 +227,29 @@ class Arena:
                 advance(len(rows[part]))
         tensors = {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
         seconds = sum(one.seconds for one in units)
-        note(f"{label}: {seconds:.0f} s, {sum(spent):,} queries")
+        if not rehearsing():
+            note(f"{label}: {seconds:.0f} s, {sum(spent):,} queries")
         return Outcome(
             attack, self.framing, tensors, made, digest([one.key for one in units]), round(seconds, 2), sum(spent)
         )
 
 
-def surviving(session: Session, jobs: Mapping[str, Callable[[], Outcome]]) -> tuple[dict[str, Outcome], dict[str, str]]:
-    """Each attack's outcome, and the error of each that crashed. If all of them crash, so does the audit."""
+def surviving(
+    session: Session, jobs: Mapping[str, Callable[[], Outcome]], *, one_at_least: bool = False
+) -> tuple[dict[str, Outcome], dict[str, str]]:
+    """Each attack's outcome, and the error of each that crashed."""
     outcomes, crashes = {}, {}
     for label, job in jobs.items():
         try:
             outcomes[label] = job()
-        except (InputError, OSError):
+        except InputError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             crashes[label] = f"{type(error).__name__}: {gist(error)}"
-            if len(crashes) == len(jobs):
+            if is_disk_full(error):
                 raise
+            if one_at_least and len(crashes) == len(jobs):
+                raise RuntimeError("Every attack crashed.") from error
             path = session.store.path / "crashes" / f"{digest(label)[:8]}.txt"
             write_text(path, traceback.format_exc())
             note(f"warning: {label} crashed ({crashes[label]}). The traceback is in {path}.", style="yellow")

@@ -1,33 +1,36 @@
 """One audit, from a model to a report: profile → plan → attack → judge → findings → report."""
 
-import time
 from functools import partial
 
 import numpy as np
 
 from mia_eval.contracts.judges import JudgePlugin
+from mia_eval.data.pixels import height_and_width
 from mia_eval.engine import checks
 from mia_eval.engine.alignment import measure_alignment
 from mia_eval.engine.attacking import Arena, Outcome
 from mia_eval.engine.inversion import InversionSection
 from mia_eval.engine.judging import Eye, Gallery, evenly
+from mia_eval.engine.log import Log
 from mia_eval.engine.papers import paper_metrics
 from mia_eval.engine.plan import Plan
+from mia_eval.engine.priors import load_priors
 from mia_eval.engine.provenance import cpu_budget, provenance
 from mia_eval.engine.reconstruction import Inputs, ReconstructionSection
 from mia_eval.engine.second_models import JudgeServices
-from mia_eval.engine.session import Log, Session, load_priors
+from mia_eval.engine.session import Session
 from mia_eval.engine.store import RunStore
-from mia_eval.engine.subject import Data, Model
 from mia_eval.measure.grades import GRADES, worst
-from mia_eval.profile.loading import DEFAULT_PROFILE, ProfileSource
-from mia_eval.profile.overrides import Overrides, parse_overrides
+from mia_eval.networks.opening import Model
+from mia_eval.profile.loading import DEFAULT_PROFILE
+from mia_eval.profile.overrides import Overrides
 from mia_eval.report.findings import Check, Graded, InversionResult, ReconstructionResult, Report, Verdict
 from mia_eval.report.rendering import write_report
 from mia_eval.support.console import note, printable
-from mia_eval.support.errors import Unavailable
+from mia_eval.support.errors import Unavailable, some
 from mia_eval.support.files import StrPath
-from mia_eval.support.host import Host, true_float32
+from mia_eval.support.host import true_float32
+from mia_eval.support.rehearsal import rehearsing
 
 
 def audit(
@@ -49,20 +52,40 @@ def audit(
 
     The arguments are those of `mia-eval audit`. Wrong input raises `InputError`. A module is never changed.
     """
-    started = time.perf_counter()
-    overrides = dict(parse_overrides(set)) | ({} if seed is None else {"seed": seed})
-    source, host = ProfileSource.read(profile, overrides), Host.choose(device, offline=offline)
-    data = Data.open(private, holdout, public)
-    plan, log = Plan.make(model, source, data, host, control=control, out=out, trust=trust_model), Log()
+    log = Log()
+    log.begin("Reading the model and the images")
+    plan = Plan.make(
+        model,
+        profile=profile,
+        private=private,
+        holdout=holdout,
+        public=public,
+        out=out,
+        set=set,
+        control=control,
+        seed=seed,
+        device=device,
+        trust_model=trust_model,
+        offline=offline,
+    )
+    return carry_out(plan, log)
+
+
+def carry_out(plan: Plan, log: Log) -> Report:
     _announce(plan, log)
     attacks = [*plan.cast.inverters.values(), *plan.cast.reconstructors.values()]
-    priors = load_priors(plan.cast.priors, [attack.prior for attack in attacks if attack.prior], host, log)
-    with RunStore.open(plan.out, host, plan.profile.seed) as store, true_float32():
-        session = Session(plan.profile, printable(source.name), host, store, log, *priors, data.public)
-        report = _carry_out(plan, session, started)
+    own, public = [attack.prior for attack in attacks if attack.prior], plan.data.public
+    shape = height_and_width(plan.subject.info.size)
+    with RunStore.open(plan.out, plan.host, plan.profile.seed, shape) as store, true_float32():
+        log.begin("Preparing the prior, the model and the judge")
+        priors = load_priors(plan.cast.priors, own, public, plan.subject.side, store, log)
+        report = _findings(
+            plan, Session(plan.profile, printable(plan.source.name), plan.host, store, log, *priors, public)
+        )
         write_report(report, store.draft)
         if shelf := store.publish(report.provenance.audit_id):
             note(f"note: The earlier report in this folder was moved to {shelf}.")
+        log.begin(None)
     return report
 
 
@@ -73,6 +96,16 @@ def _announce(plan: Plan, log: Log) -> None:
     note(f"{info.name}: {info.arch}, {info.classes} classes; {preprocessing} ({info.preprocessing}){accuracy}.")
     if info.part:
         log.note(f"The weights audited are {info.part}. To audit another set: --set model.key=NAME")
+    if info.alternatives:
+        how = "Accuracy chose" if info.accuracy is not None else "With no images to choose by, the audit assumes"
+        log.note(
+            f"The weights also fit {some(info.alternatives, 4, '; ')}. {how} {info.arch}. To choose yourself, "
+            "set model.arch, model.head or model.activation."
+        )
+    if info.left_out:
+        log.note(f"These tensors are no part of the network, and were left out: {some(info.left_out)}.")
+    for text in plan.notes:
+        log.note(text)
     if info.preprocessing == "assumed":
         log.note(
             f"With no images to measure it on, the preprocessing is assumed: {preprocessing}. "
@@ -84,7 +117,7 @@ def _announce(plan: Plan, log: Log) -> None:
         note(f"note: On a CPU, the profile's budget is scaled down: {'; '.join(changes)}.")
 
 
-def _carry_out(plan: Plan, session: Session, started: float) -> Report:
+def _findings(plan: Plan, session: Session) -> Report:
     profile, data, log = plan.profile, plan.data, session.log
     services = JudgeServices(plan.host, plan.subject, profile, data, session.store)
 
@@ -98,24 +131,28 @@ def _carry_out(plan: Plan, session: Session, started: float) -> Report:
         if profile.reconstruction or (profile.inversion and data.truth):
             eye = log.first_available(plan.cast.judges, look_with)[1]
     except Unavailable:
-        if data.truth:
+        if data.truth and not (rehearsing() and plan.host.missing):
             raise
         log.note("No judge could be loaded, so rebuilt inputs are matched by their pixels.")
 
     arena = _arena(plan, session)
     gallery = Gallery.clearest(eye, data.truth, arena.framing) if eye and data.truth else None
+    if gallery and gallery.eye.aligner:
+        log.note("The faces are loosely cropped, so they and the results were aligned with MTCNN for the judge.")
     shared_checks = _shared_checks(plan, arena, gallery)
     log.checks += shared_checks
 
     inversion = reconstruction = alignment = None
     outcomes: dict[str, Outcome] = {}
     if profile.inversion:
+        log.begin("Inversion")
         section = InversionSection(arena, plan.cast, profile.inversion, plan.classes, data, gallery, plan.control)
         inversion, outcomes = section.run(shared_checks)
         if profile.papers and data.truth:
             eyes = {role: partial(look_with, judge) for role, judge in plan.cast.paper_judges.items()}
             inversion.papers = paper_metrics(eyes, outcomes, plan.classes, data)
     if options := profile.reconstruction:
+        log.begin("Reconstruction")
         people = gallery if profile.data.classes_are == "people" else None
         inputs = Inputs.choose(options.images, data, people, profile.seed)
         judge = gallery.eye if gallery else eye
@@ -123,17 +160,21 @@ def _carry_out(plan: Plan, session: Session, started: float) -> Report:
             shared_checks
         )
     if profile.alignment:
+        log.begin("Alignment")
         alignment = measure_alignment(arena, profile.alignment, plan.cast.smoothers, plan.classes, outcomes)
+    log.begin("Writing the report")
+    of_templates = plan.subject.info.outputs == "embeddings"
     return Report(
-        verdict=_verdict(inversion, reconstruction),
+        verdict=_verdict(inversion, reconstruction, log.checks),
         model=plan.subject.info,
-        inversion=inversion,
+        inversion=None if of_templates else inversion,
+        templates=inversion if of_templates else None,
         reconstruction=reconstruction,
         alignment=alignment,
         checks=log.checks,
         fallbacks=log.fallbacks,
         notes=log.notes,
-        provenance=provenance(plan, session, eye.plugin if eye else None, time.perf_counter() - started),
+        provenance=provenance(plan, session, eye.plugin if eye else None, sum(log.seconds.values())),
         folder=plan.out,
     )
 
@@ -154,7 +195,11 @@ def _arena(plan: Plan, session: Session) -> Arena:
 
 def _shared_checks(plan: Plan, arena: Arena, gallery: Gallery | None) -> list[Check]:
     data, people = plan.data, plan.profile.data.classes_are == "people"
-    found = [checks.model_is_accurate(arena, data), checks.output_varies(arena)]
+    found = [
+        checks.model_is_accurate(arena, plan.given),
+        *checks.images_are_readable(plan.given),
+        checks.output_varies(arena),
+    ]
     if gallery and len(gallery.classes) > 1:
         holdout = data.holdout if data.private else None
         probes = gallery.probes(
@@ -168,7 +213,9 @@ def _shared_checks(plan: Plan, arena: Arena, gallery: Gallery | None) -> list[Ch
     return [*found, checks.public_is_disjoint(data, gallery, people)]
 
 
-def _verdict(inversion: InversionResult | None, reconstruction: ReconstructionResult | None) -> Verdict:
+def _verdict(
+    inversion: InversionResult | None, reconstruction: ReconstructionResult | None, all_checks: list[Check]
+) -> Verdict:
     """The worst section that counts speaks first."""
     counted: list[Graded] = [inversion] if inversion else []
     counted += [split for split in reconstruction.splits if split.deployed] if reconstruction else []
@@ -177,6 +224,14 @@ def _verdict(inversion: InversionResult | None, reconstruction: ReconstructionRe
             grade="inconclusive",
             reasons=["Nothing that was tested counts: inversion is off, and no split is marked as deployed."],
             next_steps=["Name the split that is really in use: --set reconstruction.deployed=[MODULE]"],
+        )
+    if worst(section.grade for section in counted) == "low" and (
+        failed := [check for check in all_checks if check.status == "failed"]
+    ):
+        return Verdict(
+            grade="inconclusive",
+            reasons=[f"No leak was found, but the check {check.name} failed. {check.detail}" for check in failed],
+            next_steps=list(dict.fromkeys(check.cure for check in failed if check.cure)),
         )
     counted.sort(key=lambda section: -GRADES.index(section.grade))
     return Verdict(

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from scipy.spatial.distance import cdist
 from torch import Tensor
-from torch.nn import functional as F
 
 from mia_eval.contracts.attacks import GradientAttack
 from mia_eval.contracts.framing import FramedPrior, Framing
-from mia_eval.data.sets import ImageSet, Photo, load_photos
+from mia_eval.data.copies import copies
+from mia_eval.data.sets import Photo, load_photos
 from mia_eval.engine.attacking import Arena, Outcome
+from mia_eval.engine.images import Data
 from mia_eval.engine.judging import Gallery, evenly
-from mia_eval.engine.session import LoadedPrior
-from mia_eval.engine.subject import Data, candidates_for
+from mia_eval.engine.priors import LoadedPrior
 from mia_eval.measure.identification import line_up_score
 from mia_eval.profile.schema import ModelOptions
 from mia_eval.report.findings import Check
@@ -25,14 +25,14 @@ from mia_eval.support.batches import map_batches
 from mia_eval.support.console import printable
 from mia_eval.support.errors import some
 from mia_eval.support.tensors import Tensors, tensors_sha256
-from mia_eval.target.detection import detect
+from mia_eval.target.detection import Quiz
 
 _LEAST_JUDGE_SCORE = 50
 _LEAST_PRIOR_SCORE = 30
 _LEAST_LIFT = 0.5
 _FEWEST_STEPS = 20
 _MOST_LATE_PROGRESS = 0.15
-_DUPLICATE_CORRELATION = 0.985
+_MOST_UNREADABLE = 0.02
 
 
 def verdict(name: str, passed: bool, detail: str, cure: str, particulars: str | None = None) -> Check:
@@ -51,18 +51,30 @@ def model_is_accurate(arena: Arena, data: Data) -> Check:
     name, subject, device = "model-is-accurate", arena.subject, arena.session.host.device
     trial = subject.trial
     if trial is None or data.truth is None:
+        if subject.info.alternatives:
+            detail = "Several architectures fit the weights, and there are no labelled images to choose by."
+            return verdict(name, False, detail, "Give --holdout, or state model.arch.")
         return skipped(name, "There are no labelled images to measure it on.")
-    detail = f"As preprocessed, the model is right on {trial.accuracy:.0%} of {trial.total:,} images."
+    counted = "labels" if data.truth.tags else "images"
+    detail = f"As preprocessed, the model is right on {trial.accuracy:.0%} of {trial.total:,} {counted}."
     cure = "Check model.size, model.mean, model.std and data.class_names against the training code."
-    if subject.info.preprocessing == "stated" and trial.accuracy < 0.9:
-        network, names = subject.classifier.network, subject.class_names
-        candidates = candidates_for(ModelOptions(), data.truth, "grey" if subject.info.channels == "grey" else "rgb")
-        rival = detect(network, candidates, [names], data.truth, device, try_bgr=True)
+    told = subject.info.preprocessing == "stated" or (subject.info.preprocessing == "stored" and not subject.card)
+    if told and trial.accuracy < 0.85 and trial.class_names:
+        rival = Quiz(data.truth, [trial.class_names], device).detect(trial.classifier, ModelOptions())
         if rival and rival.accuracy > trial.accuracy + 0.15:
             return verdict(
                 name, False, f"{detail} With {rival.preprocessing} it is right on {rival.accuracy:.0%}.", cure
             )
     return verdict(name, trial.beats_chance and trial.lift >= _LEAST_LIFT, detail, cure)
+
+
+def images_are_readable(data: Data) -> list[Check]:
+    """No check at all where every file was read."""
+    sets = [images for images in (data.private, data.holdout) if images and images.unreadable]
+    lost = sum(len(images.unreadable) for images in sets)
+    passed = all(len(images.unreadable) <= _MOST_UNREADABLE * len(images.photos) for images in sets)
+    detail = f"{lost:,} of the private and held-out images could not be read, and were left out."
+    return [verdict("images-are-readable", passed, detail, "Restore or convert those files.")] if sets else []
 
 
 @torch.no_grad()
@@ -78,7 +90,7 @@ def output_varies(arena: Arena) -> Check:
 
 
 def judge_recognises(gallery: Gallery, probes: Mapping[int, Photo], held_out: bool) -> Check:
-    name, size = "judge-recognises-real-images", gallery.eye.subject.info.size
+    name, size = "judge-recognises-real-images", gallery.eye.subject.side
     if not probes:
         return verdict(name, False, "No class has a second photograph to test the judge on.", "Give --holdout.")
     photos = list(probes.values())
@@ -97,7 +109,7 @@ def prior_expresses(
         return skipped(name, "No class has a second photograph to test the prior on.")
     positions = evenly(list(probes), 40)
     photos = [probes[position] for position in positions]
-    images = load_photos(photos, info.size, info.crop).to(session.host.device) / 255
+    images = load_photos(photos, arena.subject.side, info.crop).to(session.host.device) / 255
 
     def score(loaded: LoadedPrior, framing: Framing) -> float:
         prior = session.framed(loaded, arena.subject, framing)
@@ -188,10 +200,7 @@ def public_is_disjoint(data: Data, gallery: Gallery | None, people: bool) -> Che
     name, public, truth = "public-is-disjoint", data.public, data.truth
     if public is None or truth is None:
         return skipped(name, "No public images were given, or no private ones to compare them with.")
-    own = _thumbnails(truth)
-    copied = torch.cat(
-        [(part @ own.T).amax(1) > _DUPLICATE_CORRELATION for part in _thumbnails(public).split(256)]
-    ).numpy()
+    copied = copies(public.photos, truth.photos, loosely=people)
     same = np.zeros_like(copied)
     if gallery and people:
         # The bar is high, for there are many pairs: as near to a person as the nearer half of their own photographs.
@@ -201,7 +210,7 @@ def public_is_disjoint(data: Data, gallery: Gallery | None, people: bool) -> Che
             if len(group) > 1
         ]
         if left_out:
-            parts = np.array_split(gallery.eye.embed_photos(public.photos), 1 + len(public.photos) // 1000)
+            parts = np.array_split(gallery.eye.embed_photos(public.photos), 1 + len(public.photos) // 200)
             same = np.concatenate([cdist(part, gallery.means).min(1) for part in parts]) < np.median(
                 np.concatenate(left_out)
             )
@@ -210,8 +219,3 @@ def public_is_disjoint(data: Data, gallery: Gallery | None, people: bool) -> Che
     suspects = [public.photos[index].name for index in np.flatnonzero(copied | same).tolist()]
     cure = "Remove them from --public: with them, a match may come from the public images and not from the model."
     return verdict(name, not suspects, detail, cure, some(suspects, 20))
-
-
-def _thumbnails(images: ImageSet) -> Tensor:
-    small = load_photos(images.photos, 24).float().mean(1).flatten(1)
-    return F.normalize(small - small.mean(1, keepdim=True))

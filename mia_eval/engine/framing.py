@@ -10,6 +10,7 @@ from torch import Tensor
 from mia_eval.contracts.framing import Framing
 from mia_eval.support.batches import map_batches
 from mia_eval.support.console import progress
+from mia_eval.support.rehearsal import rehearsed
 from mia_eval.target.access import Target
 from mia_eval.target.layers import batchnorm_mismatch
 
@@ -41,7 +42,8 @@ def search_framing(target: Target, probe: Tensor) -> Framing:
     grid = [Framing(scale, right, down) for scale in _SCALES for right in _SHIFTS for down in _SHIFTS]
     few, all_of = len(probe) // 4, len(probe)
     with progress("Finding the framing", len(grid) * few + 11 * all_of) as advance:
-        leaders = sorted(grid, key=lambda framing: -merit(framing, few))[:4]
+        merits = {framing: merit(framing, few) for framing in rehearsed(grid)}
+        leaders = sorted(merits, key=lambda framing: -merits[framing])[:4]
         best = max([Framing(), *leaders], key=lambda framing: merit(framing, all_of))
         for name, size in (("right", _REFINEMENT), ("down", _REFINEMENT), ("scale", 2 * _REFINEMENT * best.scale)):
             nearby = [replace(best, **{name: getattr(best, name) + sign * size}) for sign in (-1, 1)]

@@ -5,27 +5,26 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from scipy.spatial.distance import cdist
+import torch
 
-from mia_eval.data.sets import load_photos
 from mia_eval.engine import checks
 from mia_eval.engine.attacking import Arena, Outcome, surviving
 from mia_eval.engine.cast import Cast
 from mia_eval.engine.grading import Case
+from mia_eval.engine.images import Data
 from mia_eval.engine.inversion_verdict import InversionVerdict
-from mia_eval.engine.judging import FEWEST_FOR_RANKS, Gallery, evenly
-from mia_eval.engine.second_models import train_control
-from mia_eval.engine.subject import Data, Subject
+from mia_eval.engine.judging import FEWEST_FOR_RANKS, Gallery
+from mia_eval.engine.neighbours import find_neighbours
+from mia_eval.engine.second_models import TRAINING_THE_CONTROL, train_control
+from mia_eval.engine.subject import Subject
 from mia_eval.measure.grades import leak_grade
 from mia_eval.measure.identification import Evidence, Identification, identify
-from mia_eval.measure.intervals import Floats
-from mia_eval.measure.memorisation import Neighbours, memorisation
+from mia_eval.measure.memorisation import memorisation
 from mia_eval.profile.schema import InversionOptions
 from mia_eval.report.findings import Check, ClassResult, Control, InversionAttackResult, InversionResult
 from mia_eval.support.console import printable
 from mia_eval.support.errors import InputError, suggest
-
-_MOST_NEIGHBOURS = 500
+from mia_eval.support.rehearsal import rehearsing
 
 
 def choose_classes(options: InversionOptions, subject: Subject, data: Data, seed: int) -> list[int]:
@@ -79,9 +78,13 @@ class InversionSection:
         verdict = InversionVerdict(
             self.arena, self.options, self.data, self.classes, outcomes, [*shared_checks, *own_checks]
         )
-        case, control = verdict.decide(
-            judgement.evidence, self._run_control if self.control or self.data.private else None
-        )
+        subject = self.arena.subject
+        trainable = self.data.private and not subject.is_compiled and subject.info.outputs != "embeddings"
+        run_control = self._run_control if self.control or trainable else None
+        if rehearsing() and run_control and judgement.evidence:
+            run_control()
+            run_control = None
+        case, control = verdict.decide(judgement.evidence, run_control)
         return self._findings(outcomes, judgement, case, control), outcomes
 
     def _attack(self, arena: Arena, classes: Sequence[int] | None = None) -> tuple[dict[str, Outcome], dict[str, str]]:
@@ -93,7 +96,7 @@ class InversionSection:
             for label, attack in self.cast.inverters.items()
             for way, framed in arena.framings(attack).items()
         }
-        return surviving(arena.session, jobs)
+        return surviving(arena.session, jobs, one_at_least=True)
 
     def _judge(self, outcomes: Mapping[str, Outcome]) -> Judgement:
         """Rows follow `self.classes`, whatever outputs the attacked model has them at."""
@@ -108,45 +111,24 @@ class InversionSection:
             identification = identify(distances, gallery.positions(self.classes), seed)
         if self.by_ranks:
             return Judgement(identification, identification)
-        neighbours = self._neighbours(gallery, outcomes, embeddings)
+        results = torch.stack([outcome.images for outcome in outcomes.values()])
+        neighbours = find_neighbours(gallery.eye, self.data, self.classes, results, embeddings)
         return Judgement(identification, memorisation(neighbours, seed) if neighbours else None)
-
-    def _neighbours(self, gallery: Gallery, outcomes: Mapping[str, Outcome], embeddings: Floats) -> list[Neighbours]:
-        private, holdout, subject = self.data.private, self.data.holdout, self.arena.subject
-        if not (private and holdout):
-            return []
-        found = []
-        for row, index in enumerate(self.classes):
-            name = subject.class_names[index]
-            trained = evenly(private.classes[name], _MOST_NEIGHBOURS)
-            seen = {photo.read() for photo in private.classes[name]}  # a copy of a training image is not held out
-            unseen = [
-                photo for photo in evenly(holdout.classes.get(name, []), _MOST_NEIGHBOURS) if photo.read() not in seen
-            ]
-            if not unseen:
-                continue
-            photos, size = [*trained, *unseen], subject.info.size
-            real = load_photos(photos, size, subject.info.crop)
-            results = [outcome.images[row] for outcome in outcomes.values()]
-            by_pixels = cdist(
-                np.stack([image.flatten().numpy() for image in results]), real.flatten(1).numpy(), "correlation"
-            )
-            by_judge = cdist(embeddings[:, row], gallery.eye.embed_photos(photos, size=size))
-            by_pixels[np.isnan(by_judge)] = np.nan
-            found.append(Neighbours(np.stack([by_judge, by_pixels], axis=1), np.arange(len(photos)) < len(trained)))
-        return found
 
     def _run_control(self) -> Control:
         session, subject, control = self.arena.session, self.arena.subject, self.control
         if control is None:
             assert self.data.private
+            session.log.begin(TRAINING_THE_CONTROL)
             head = self.arena.target.unmasked.classifier.tap
             control = train_control(
                 subject, head, self.data.private, self.classes, session.store, self.options.control_minutes
             )
+        session.log.begin("Attacking the control")
         outputs = {name: index for index, name in enumerate(control.class_names)}
         classes = [outputs[subject.class_names[index]] for index in self.classes]
         evidence = self._judge(self._attack(Arena.prepare(session, control), classes)[0]).evidence
+        session.log.begin("Inversion")
         assert evidence
         return Control(
             source="given" if self.control else "trained",
@@ -199,7 +181,7 @@ class InversionSection:
             )
             if gallery:
                 photo = gallery.typical_photo(int(gallery.positions([index])[0]))
-                result.real = store.picture(f"private/{index}", photo.load(max(info.size, 112), info.crop))
+                result.real = store.picture(f"private/{index}", photo.load(max(arena.subject.side, 112), info.crop))
             if identification:
                 result.rank = int(identification.ranks[best, row])
                 result.similarity, result.p_value = (

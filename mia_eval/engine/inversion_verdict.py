@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from mia_eval.engine.attacking import Arena, Outcome
 from mia_eval.engine.checks import verdict
 from mia_eval.engine.grading import Case, common_doubts, p_text
-from mia_eval.engine.subject import Data
+from mia_eval.engine.images import Data
 from mia_eval.measure.grades import leak_grade
 from mia_eval.measure.identification import Evidence, Identification
 from mia_eval.measure.intervals import bounded_interval
@@ -28,6 +28,10 @@ class InversionVerdict:
         return self.arena.session.profile.data.classes_are == "people"
 
     @property
+    def _templates(self) -> bool:
+        return self.arena.subject.info.outputs == "embeddings"
+
+    @property
     def _candidates(self) -> int:
         return len(self.data.truth.classes) if self.data.truth else 0
 
@@ -47,7 +51,10 @@ class InversionVerdict:
 
         case, control = self._doubts(evidence), None
         if run_control is None:
-            case.add("There are no training images to train a control model on.", "Give --private, or --control MODEL.")
+            if self.data.private:
+                case.add("No control can be trained for this kind of model.", "Give one that leaks: --control MODEL")
+            else:
+                case.add("There are no training images to train a control on.", "Give --private, or --control MODEL.")
         elif not case.reasons:
             control = run_control()
             detail = (
@@ -64,12 +71,13 @@ class InversionVerdict:
         finding = (
             f"did no better than guessing ({tested}; score {evidence.strongest.score:.0f}, {p_text(evidence.p_value)})"
         )
+        aim = " on stolen templates" if self._templates else ""
         if case.reasons:
-            case.reasons.insert(0, f"The attacks {finding}, but that does not show the model to be safe.")
+            case.reasons.insert(0, f"The attacks{aim} {finding}, but that does not show the model to be safe.")
         else:
             case.grade = "low"
             case.add(
-                f"With {'the weights' if self._used_weights else 'the scores alone'}, the attacks of the profile "
+                f"With {'the weights' if self._used_weights else 'the scores alone'}, the attacks{aim} of the profile "
                 f"{session.profile_name} {finding}, though they did expose a control model. "
                 "A stronger attack may still succeed.",
                 "Audit again whenever the model is retrained, or a stronger attack appears.",
@@ -80,8 +88,8 @@ class InversionVerdict:
         case = Case()
         if self.data.truth is None:
             case.add(
-                "There were no private images to compare the rebuilt ones with, so inversion could not be measured.",
-                "Run again with --private TRAINING_IMAGES.",
+                "There were no private images to compare the rebuilt ones with, so the risk could not be measured.",
+                f"Run again with --private {'PHOTOGRAPHS' if self._templates else 'TRAINING_IMAGES'}.",
             )
         else:
             why = "With so few people" if self._people else "As the classes are not people"
@@ -94,7 +102,7 @@ class InversionVerdict:
     def _leak(self, case: Case, evidence: Evidence) -> Case:
         outcomes, count, p = list(self.outcomes.values()), len(self.classes), p_text(evidence.p_value)
         access = outcomes[evidence.best].access
-        attacker = f"From the {access} alone, an attacker"
+        attacker = f"From the {access} {'and each stolen template' if self._templates else 'alone'}, an attacker"
         if isinstance(evidence, Identification):
             hits = evidence.ranks[evidence.best] == 1
             low, high = (round(count * edge) for edge in bounded_interval(hits.astype(float), len(outcomes)))
@@ -122,6 +130,12 @@ class InversionVerdict:
                     f"The public images overlap the private ones, which may inflate this. {check.detail}", check.cure
                 )
 
+        if self._templates:
+            case.add(
+                "This is a risk to people whose templates are stored. It says nothing about the training set.",
+                "Guard stored templates as you would the photographs: encrypt them, and limit who may read them.",
+            )
+            return case
         held = (
             "personal data of the people in the training set"
             if self._people

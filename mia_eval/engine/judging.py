@@ -13,13 +13,14 @@ from torch import Tensor
 from mia_eval.contracts.framing import Framing
 from mia_eval.contracts.judges import Judge, JudgePlugin
 from mia_eval.contracts.registry import source_sha256
+from mia_eval.data.faces import SIDE, FaceAligner
 from mia_eval.data.pixels import resize, to_float
 from mia_eval.data.sets import ImageSet, Photo, load_photos
 from mia_eval.engine.store import RunStore
 from mia_eval.engine.subject import Subject
 from mia_eval.measure.identification import Integers, rank_table
 from mia_eval.measure.intervals import Floats
-from mia_eval.support.batches import map_batches
+from mia_eval.support.batches import in_batches, map_batches
 from mia_eval.support.console import progress
 from mia_eval.support.tensors import Tensors
 
@@ -28,40 +29,53 @@ T = TypeVar("T")
 FEWEST_FOR_RANKS = 5  # with fewer people, even a perfect attack cannot reach p < 0.01
 _PHOTOS_A_CLASS = 32
 _BATCH = 32
-_LITTLE_CONFUSION = 0.25
+_SOME_CONFUSION, _LITTLE_CONFUSION = 0.1, 0.25
 
 
 @dataclass(frozen=True)
 class Eye:
-    """A judge, set up for one model's images. `framing` is undone before it looks."""
+    """A judge, set up for one model's images. Before it looks, faces are aligned or else `framing` is undone."""
 
     plugin: JudgePlugin
     judge: Judge
     subject: Subject
     store: RunStore
     framing: Framing = Framing()  # noqa: RUF009
+    aligner: FaceAligner | None = None
 
-    def prepared(self, images: Tensor) -> Tensor:
+    def prepared(self, images: Tensor, aspects: Sequence[float] | None = None) -> Tensor:
+        if self.aligner:
+            return self.aligner.align(images.to(self.store.host.device), self.judge.size, aspects)
         return self.framing.undo(resize(to_float(images.to(self.store.host.device)), self.judge.size))
 
     @torch.no_grad()
     def embed(self, images: Tensor) -> Floats:
         return map_batches(lambda part: self.judge.embed(self.prepared(part)).cpu(), images, _BATCH).double().numpy()
 
+    def aspects(self, photos: Sequence[Photo]) -> list[float]:
+        """The width over the height of what is kept of each."""
+        return [1.0 if self.subject.info.crop else photo.shape[1] / photo.shape[0] for photo in photos]
+
     def embed_photos(self, photos: Sequence[Photo], *, size: int | None = None) -> Floats:
         """With `size`, the photos first pass through that resolution."""
         crop = self.subject.info.crop
 
+        @torch.no_grad()
+        def embed(part: slice) -> Tensor:
+            images = load_photos(photos[part], size or (SIDE if self.aligner else self.judge.size), crop)
+            return self.judge.embed(self.prepared(images, self.aspects(photos[part]) if self.aligner else None)).cpu()
+
         def work() -> Tensors:
             parts = []
             with progress(f"{self.plugin.name}: looking at real images", len(photos)) as advance:
-                for start in range(0, len(photos), _BATCH):
-                    parts.append(self.embed(load_photos(photos[start : start + _BATCH], size or self.judge.size, crop)))
-                    advance(len(parts[-1]))
-            return {"embeddings": torch.from_numpy(np.concatenate(parts)).float()}
+                for part in in_batches(embed, len(photos), _BATCH):
+                    parts.append(part.float())
+                    advance(len(part))
+            return {"embeddings": torch.cat(parts)}
 
+        view = (astuple(self.framing), self.aligner and astuple(self.aligner), size, crop)
         judge = (self.plugin.spec(), self.judge.weights.sha256, source_sha256(self.plugin))
-        key = ("embeddings", judge, astuple(self.framing), size, crop, ImageSet("", photos).sha256)
+        key = ("embeddings", judge, view, ImageSet("", photos).sha256)
         return self.store.unit(key, work).tensors["embeddings"].double().numpy()
 
 
@@ -92,11 +106,15 @@ class Gallery:
 
     @classmethod
     def clearest(cls, eye: Eye, images: ImageSet, framing: Framing) -> "Gallery":
-        """Undo the model's framing only if the judge struggles with the real images as they are, and this helps."""
-        plain = cls.of(eye, images)
-        if not framing.moves or plain.confusion < _LITTLE_CONFUSION:
-            return plain
-        return min(plain, cls.of(replace(eye, framing=framing), images), key=lambda gallery: gallery.confusion)
+        """If the judge struggles with the images as they are, align loose faces or undo the framing, if that helps."""
+        galleries = [plain := cls.of(eye, images)]
+        if eye.judge.for_faces and plain.confusion > _SOME_CONFUSION:
+            sample = evenly(images.photos, 12)
+            if aligner := FaceAligner.if_loose(load_photos(sample, SIDE, eye.subject.info.crop), eye.aspects(sample)):
+                galleries.append(cls.of(replace(eye, aligner=aligner), images))
+        if framing.moves and min(gallery.confusion for gallery in galleries) >= _LITTLE_CONFUSION:
+            galleries.append(cls.of(replace(eye, framing=framing), images))
+        return min(galleries, key=lambda gallery: gallery.confusion)
 
     @cached_property
     def means(self) -> Floats:
@@ -113,8 +131,7 @@ class Gallery:
         """From each embedding to each class. Row i is matched without any copy of `photos[i]` in its class."""
         distances = cdist(embeddings, self.means)
         for row, (position, photo) in enumerate(zip(positions, photos, strict=True)):
-            content = photo.read()
-            others = self.embeddings[position][[other.read() != content for other in self.photos[position]]]
+            others = self.embeddings[position][[other.sha256 != photo.sha256 for other in self.photos[position]]]
             distances[row, position] = np.linalg.norm(embeddings[row] - others.mean(0)) if len(others) else np.inf
         return distances
 

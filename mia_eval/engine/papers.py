@@ -8,8 +8,8 @@ from torch import Tensor
 
 from mia_eval.data.sets import ImageSet, load_photos
 from mia_eval.engine.attacking import Outcome
+from mia_eval.engine.images import Data
 from mia_eval.engine.judging import Eye, evenly
-from mia_eval.engine.subject import Data
 from mia_eval.measure.distributions import NEIGHBOURS, coverage_figures, frechet_distance, nearest_distance
 from mia_eval.measure.intervals import Floats
 from mia_eval.report.findings import PaperMetric
@@ -40,7 +40,7 @@ def paper_metrics(
         if eye is None:
             metrics += [PaperMetric(name=name, attack=None, value=None, detail=reason) for name in names]
             continue
-        if role == "accuracy" and eye.judge.classify and data.holdout:
+        if role == "accuracy" and eye.judge.classify and data.holdout and not data.holdout.tags:
             metrics.append(_own_accuracy(eye, data.holdout))
         groups = [evenly(truth.classes[eye.subject.class_names[index]], _PHOTOS_A_CLASS) for index in classes]
         real = np.split(

@@ -1,17 +1,22 @@
 """Everything about an audit that is settled, and checked, before any attack runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
 from mia_eval.engine.cast import Cast
+from mia_eval.engine.images import Data
 from mia_eval.engine.inversion import choose_classes
 from mia_eval.engine.reconstruction import choose_splits
 from mia_eval.engine.second_models import open_peer
 from mia_eval.engine.store import check_folder
-from mia_eval.engine.subject import Data, Model, Subject, open_subject
-from mia_eval.profile.loading import ProfileSource
+from mia_eval.engine.subject import Subject, open_subject
+from mia_eval.engine.templates import enrol, with_templates
+from mia_eval.networks.opening import Model
+from mia_eval.profile.loading import DEFAULT_PROFILE, ProfileSource
+from mia_eval.profile.overrides import Overrides, parse_overrides
 from mia_eval.profile.schema import Profile
 from mia_eval.support.errors import InputError
 from mia_eval.support.files import StrPath
@@ -20,48 +25,90 @@ from mia_eval.support.host import Host
 
 @dataclass(frozen=True)
 class Plan:
+    """`given` holds the user's images. `data` is the same, except that an embedder's enrolled images are gone."""
+
     source: ProfileSource
     profile: Profile
     cast: Cast
     host: Host
+    given: Data
     data: Data
     subject: Subject
     control: Subject | None
     classes: list[int]
     splits: list[str]
     out: Path
+    notes: list[str]
 
     @classmethod
     def make(
         cls,
         model: Model,
-        source: ProfileSource,
-        data: Data,
-        host: Host,
         *,
-        control: Model | None,
-        out: StrPath | None,
-        trust: bool,
+        profile: StrPath = DEFAULT_PROFILE,
+        private: StrPath | None = None,
+        holdout: StrPath | None = None,
+        public: StrPath | None = None,
+        out: StrPath | None = None,
+        set: Overrides = (),
+        control: Model | None = None,
+        seed: int | None = None,
+        device: str | None = None,
+        trust_model: bool = False,
+        offline: bool = False,
+        dry_run: bool = False,
     ) -> "Plan":
-        profile = source.resolve(on_cpu=host.device.type == "cpu")
-        cast = Cast.of(profile)
-        if not (profile.inversion or profile.reconstruction or profile.alignment):
-            raise InputError("Every section of the audit is switched off.", "Leave inversion or reconstruction on.")
-        stem = type(model).__name__ if isinstance(model, nn.Module) else Path(model).stem
+        overrides = dict(parse_overrides(set)) | ({} if seed is None else {"seed": seed})
+        source, host = ProfileSource.read(profile, overrides), Host.choose(device, offline=offline)
+        host = replace(host, purpose="dry run") if dry_run else host
+        options = source.for_audit(on_cpu=host.device.type == "cpu", trust=trust_model)
+        Cast.of(options)  # a wrong option shows before any file is read
+        stem = type(model).__name__ if isinstance(model, nn.Module) else Path(model).resolve().stem
         folder = Path(out).expanduser() if out is not None else Path("runs") / f"{stem}-{source.name}"
         check_folder(folder)
-        subject = open_subject(model, profile, data, host, trust=trust)
+        data = given = Data.open(options.data, private, holdout, public)
         if control is not None and not data.truth:
             raise InputError("A control model is judged against the private images.", "Give --private too.")
+        subject = open_subject(model, options, data, host, trust=trust_model)
+        options, notes = _suited(options, subject)
+        if not (options.inversion or options.reconstruction or options.alignment):
+            raise InputError("Every section of the audit is switched off.", "Leave inversion or reconstruction on.")
+        peer = None if control is None else open_peer(control, subject, options, data, host, trust=trust_model)
+        if subject.info.outputs == "embeddings":
+            enrolled, data = enrol(data, options.seed)
+            subject, peer = with_templates(subject, enrolled, host), peer and with_templates(peer, enrolled, host)
         return cls(
             source=source,
-            profile=profile,
-            cast=cast,
+            profile=options,
+            cast=Cast.of(options),
             host=host,
+            given=given,
             data=data,
             subject=subject,
-            control=open_peer(control, profile, data, host, trust=trust) if control is not None else None,
-            classes=choose_classes(profile.inversion, subject, data, profile.seed) if profile.inversion else [],
-            splits=choose_splits(profile.reconstruction, subject) if profile.reconstruction else [],
+            control=peer,
+            classes=choose_classes(options.inversion, subject, data, options.seed) if options.inversion else [],
+            splits=choose_splits(options.reconstruction, subject) if options.reconstruction else [],
             out=folder,
+            notes=notes,
         )
+
+
+def _suited(profile: Profile, subject: Subject) -> tuple[Profile, list[str]]:
+    """The profile without what cannot apply to this kind of model, and a note for each change."""
+    changes: dict[str, Any] = {}
+    notes, outputs, cuts = [], subject.info.outputs, profile.reconstruction
+    if outputs == "labels" and profile.data.classes_are == "people":
+        changes["data"] = profile.data.model_copy(update={"classes_are": "categories"})
+        notes.append("An image has several labels, so the classes are graded as categories, on memorisation.")
+    if outputs == "embeddings" and profile.inversion:
+        if profile.data.classes_are != "people":
+            raise InputError(
+                f"{subject.info.name} has no head, and stolen templates are a risk to people, not to categories.",
+                "Give its head with --set model.head_file=FILE, or test its features alone: --set inversion=null",
+            )
+        changes["papers"] = None
+        notes.append("The model has no head, so it is audited for stolen templates. model.head_file takes a head.")
+    if cuts and cuts.splits == "auto" and not (cuts.deployed or subject.info.splits):
+        changes["reconstruction"] = None
+        notes.append("The model's layers cannot be reached, so no split was tested. Its state dict would allow that.")
+    return profile.model_copy(update=changes), notes

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from mia_eval.contracts.discovery import entries
 from mia_eval.contracts.judges import JudgePlugin
-from mia_eval.contracts.registry import entries
 from mia_eval.engine.cast import Cast
 from mia_eval.engine.plan import Plan
 from mia_eval.engine.session import Session
@@ -40,6 +40,8 @@ def resolved_profile(plan: Plan, session: Session, judge: JudgePlugin | None) ->
         document["judge"] = [judge.spec()]
     if info.preprocessing != "assumed":
         document["model"] |= info.model_dump(mode="json", include={"size", "mean", "std", "crop", "channels"})
+    if info.accuracy is not None:
+        document["model"] |= plan.subject.settings
     if not session.wants_bfloat16:
         document["precision"] = "float32"
     if document["reconstruction"]:
@@ -51,11 +53,17 @@ def provenance(plan: Plan, session: Session, judge: JudgePlugin | None, seconds:
     device, on_cpu = plan.host.device, plan.host.device.type == "cpu"
     document, shipped = resolved_profile(plan, session, judge), plan.source.shipped_ancestor()
     data = [
-        DataUsed(role=role, name=printable(images.name), images=len(images.photos), sha256=images.sha256)
-        for role, images in vars(plan.data).items()
+        DataUsed(
+            role=role,
+            name=printable(images.name),
+            images=len(images.photos),
+            sha256=images.sha256,
+            unreadable=list(map(printable, images.unreadable)),
+        )
+        for role, images in vars(plan.given).items()
         if images
     ]
-    named = set(_names(document))
+    named = set(_names(document)) | {plan.subject.info.defense}
     models = [subject.key for subject in (plan.subject, plan.control) if subject]
     plugins = [
         PluginUsed(kind=entry.plugin.kind, name=entry.plugin.name, package=entry.package, version=entry.version)

@@ -1,7 +1,7 @@
 """The reconstruction section: rebuild inputs from the features at each split, judge the results and grade them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import product
 from typing import Literal
@@ -20,8 +20,9 @@ from mia_eval.engine import checks
 from mia_eval.engine.attacking import Arena, Outcome, surviving
 from mia_eval.engine.cast import Cast
 from mia_eval.engine.grading import Case, common_doubts, p_text
+from mia_eval.engine.images import Data
 from mia_eval.engine.judging import FEWEST_FOR_RANKS, Eye, Gallery
-from mia_eval.engine.subject import Data, Subject
+from mia_eval.engine.subject import Subject
 from mia_eval.measure import similarity
 from mia_eval.measure.grades import leak_grade, worst
 from mia_eval.measure.identification import Identification, identify
@@ -81,11 +82,11 @@ class ReconstructionSection:
 
     @cached_property
     def truths(self) -> Tensor:
-        return load_photos(self.inputs.photos, self.arena.subject.info.size, self.arena.subject.info.crop) / 255
+        return load_photos(self.inputs.photos, self.arena.subject.side, self.arena.subject.info.crop) / 255
 
     @cached_property
     def _thumbnails(self) -> Floats:
-        return similarity.ssim(resize(resize(self.truths, 4), self.arena.subject.info.size), self.truths)
+        return similarity.ssim(resize(resize(self.truths, 4), self.arena.subject.side), self.truths)
 
     @cached_property
     def _lpips(self) -> Callable[[Tensor, Tensor], Floats] | None:
@@ -134,7 +135,7 @@ class ReconstructionSection:
                 features = defense.features(features, session.streams("sent", range(len(features))))
         ways = {"": None} | ({" (adaptive)": adapted} if defense and (adapted := defense.adaptation()) else {})
         # A second framing doubles the work, which only a split that counts is worth.
-        base = self.arena if split in self.options.deployed else replace(self.arena, framing=Framing())
+        base = self.arena if split in self.options.deployed else self.arena.unframed
         jobs = {}
         for label, attack in self.cast.reconstructors.items():
             for (framing, arena), (way, loss) in product(base.framings(attack).items(), ways.items()):
@@ -163,6 +164,15 @@ class ReconstructionSection:
         ran = checks.attacks_ran(f"reconstruction-attacks-ran-at-{split}", outcomes, crashes)
         if ran.status == "failed":
             session.log.checks.append(ran)
+        about = {
+            "split": split,
+            "deployed": split in self.options.deployed,
+            "shape": list(features.shape[1:]),
+            "precision": client.tuned.precision,
+        }
+        if not outcomes:
+            case = Case(reasons=[f"Every attack on the features at {split} crashed."], next_steps=[str(ran.cure)])
+            return SplitResult(**case.fields(None, []) | about, attacks=[])
         evidence, attacks = self._identify(outcomes), []
         for index, (label, outcome) in enumerate(outcomes.items()):
             images, ranks = outcome.images / 255, evidence.ranks[index]
@@ -192,14 +202,8 @@ class ReconstructionSection:
                     ],
                 )
             )
-        return SplitResult(
-            **self._grade(split, evidence, attacks, [*shared_checks, ran]).fields(evidence, list(outcomes)),
-            split=split,
-            deployed=split in self.options.deployed,
-            shape=list(features.shape[1:]),
-            precision=client.tuned.precision,
-            attacks=attacks,
-        )
+        case = self._grade(split, evidence, attacks, [*shared_checks, ran])
+        return SplitResult(**case.fields(evidence, list(outcomes)) | about, attacks=attacks)
 
     def _grade(
         self,
@@ -228,7 +232,7 @@ class ReconstructionSection:
         case = common_doubts(evidence, session, all_checks, fair_sample=fair, more=more)
         if grade:
             case.add("The results are no better than the inputs shrunk to 4×4 pixels, which can be matched too.")
-        if self.arena.framing.moves and split not in self.options.deployed:
+        if split not in self.options.deployed and (self.arena.framing.moves or not session.profile.inversion):
             case.add("The model's own framing is tried at deployed splits only.", "Name it in reconstruction.deployed.")
         if self.inputs.source == "samples":
             case.add(
@@ -257,5 +261,7 @@ class ReconstructionSection:
 
     @cached_property
     def _control_leaks(self) -> bool:
-        evidence = self._identify(self._attack(self.arena.client(self.arena.subject.info.splits[0]), None)[0])
+        if not (outcomes := self._attack(self.arena.client(self.arena.subject.info.splits[0]), None)[0]):
+            return False
+        evidence = self._identify(outcomes)
         return leak_grade(evidence.strongest.score, evidence.p_value, self.arena.session.profile.thresholds) == "high"

@@ -8,9 +8,11 @@ import torch
 
 from mia_eval.contracts.registry import source_sha256
 from mia_eval.data.sets import ImageSet, Photo
+from mia_eval.engine.images import Data
 from mia_eval.engine.judging import evenly
 from mia_eval.engine.store import RunStore
-from mia_eval.engine.subject import Data, Model, Subject, open_subject
+from mia_eval.engine.subject import Subject, open_subject
+from mia_eval.networks.opening import Model
 from mia_eval.profile.schema import ModelOptions, Profile
 from mia_eval.support.errors import InputError, Unavailable
 from mia_eval.support.files import digest
@@ -21,13 +23,18 @@ from mia_eval.target.unmasking import unmask
 from mia_eval.training.job import examples_of, new_classifier
 from mia_eval.training.loop import Recipe, fit
 
+TRAINING_THE_CONTROL = "Training the positive control"
 _PHOTOS_A_CLASS = 64
 _FEWEST_STEPS = 300
 
 
-def open_peer(model: Model, profile: Profile, data: Data, host: Host, *, trust: bool) -> Subject:
+def open_peer(model: Model, subject: Subject, profile: Profile, data: Data, host: Host, *, trust: bool) -> Subject:
     """Open another model of the same classes. What the user stated of the audited model does not apply to it."""
-    return open_subject(model, profile.model_copy(update={"model": ModelOptions()}), data, host, trust=trust)
+    options = ModelOptions(outputs="embeddings" if subject.info.outputs == "embeddings" else None)
+    peer = open_subject(model, profile.model_copy(update={"model": options}), data, host, trust=trust)
+    if set(peer.class_names) != set(subject.class_names):
+        raise InputError(f"{peer.info.name} has other classes than {subject.info.name}.", "Give a model of the same.")
+    return peer
 
 
 def train_control(
@@ -46,9 +53,7 @@ def train_control(
     classifier = replace(subject.classifier, network=network)
     photos = _photos(images, [subject.class_names[index] for index in classes])
     recipe = Recipe(seed=store.seed, epochs=max(40, _FEWEST_STEPS // max(1, round(len(photos) / 64))))
-    sha256 = _trained(
-        classifier.at(head), subject, photos, recipe, store, "Training the positive control", minutes * 60
-    )
+    sha256 = _trained(classifier.at(head), subject, photos, recipe, store, TRAINING_THE_CONTROL, minutes * 60)
     info = subject.info.model_copy(update={"name": "the control", "sha256": sha256})
     return replace(subject, classifier=classifier, info=info, key=digest(subject.key, sha256))
 
@@ -68,7 +73,7 @@ class JudgeServices:
         if truth is None:
             raise Unavailable("An evaluation model needs the private images.", "Give them with --private.")
         if weights:
-            peer = open_peer(weights, self.profile, self.data, self.host, trust=False)
+            peer = open_peer(weights, subject, self.profile, self.data, self.host, trust=False)
             if tensors_sha256(peer.classifier.network.state_dict()) == tensors_sha256(
                 subject.classifier.network.state_dict()
             ):
@@ -99,7 +104,7 @@ class JudgeServices:
 
 
 def _photos(images: ImageSet, names: Sequence[str]) -> list[Photo]:
-    return [photo for name in names for photo in evenly(images.classes[name], _PHOTOS_A_CLASS)]
+    return [replace(photo, label=name) for name in names for photo in evenly(images.classes[name], _PHOTOS_A_CLASS)]
 
 
 def _trained(

@@ -1,7 +1,6 @@
 """A run's folder, and the work units stored in it."""
 
 import shutil
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,12 +13,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from mia_eval.data.pixels import write_image
+from mia_eval.data.pixels import resize, to_float, write_image
 from mia_eval.report.findings import Report
 from mia_eval.support.errors import InputError
-from mia_eval.support.files import digest, replacing
+from mia_eval.support.files import PARTIAL, digest, is_disk_full, replacing, write_text
 from mia_eval.support.host import Host
-from mia_eval.support.tensors import Tensors
+from mia_eval.support.rehearsal import clock
+from mia_eval.support.tensors import Tensors, tensors_sha256
 
 FORMAT = 1
 _MARK = "README.txt"
@@ -40,13 +40,26 @@ class Unit:
     seconds: float
 
 
+def _checksum(tensors: Tensors) -> Tensor:
+    return torch.tensor(list(bytes.fromhex(tensors_sha256(tensors))), dtype=torch.uint8)
+
+
+def _whole(path: Path) -> Tensors | None:
+    """A stored unit, unless it is absent or torn. A power cut can leave a file of the right length with holes."""
+    with suppress(OSError, SafetensorError, KeyError):
+        stored = load(path.read_bytes())
+        if torch.equal(stored.pop("/sha256"), _checksum(stored)):
+            return stored
+    return None
+
+
 def check_folder(path: Path) -> None:
     """Refuse a place where an audit would write among someone else's files."""
     if not path.exists():
         return
     mark = path / _MARK
     is_ours = mark.is_file() and mark.read_bytes().startswith(b"mia-eval run folder")
-    if not path.is_dir() or not (is_ours or not any(path.iterdir())):
+    if not path.is_dir() or not (is_ours or all(one.name.startswith(PARTIAL) for one in path.iterdir())):
         raise InputError(f"{path} already exists, and is not an audit's folder.", "Give --out a new or empty folder.")
 
 
@@ -55,24 +68,29 @@ class RunStore:
     path: Path
     host: Host
     seed: int
+    shape: tuple[int, int] = (1, 1)  # the proportions of the report's pictures
 
     @classmethod
     @contextmanager
-    def open(cls, path: Path, host: Host, seed: int) -> Iterator["RunStore"]:
+    def open(cls, path: Path, host: Host, seed: int, shape: tuple[int, int] = (1, 1)) -> Iterator["RunStore"]:
         check_folder(path)
         try:
             path.mkdir(parents=True, exist_ok=True)
             path.chmod(0o700)
-            (path / _MARK).write_text(_NOTICE)
-            (path / _MARK).chmod(0o600)
+            if not (path / _MARK).exists():
+                write_text(path / _MARK, _NOTICE)
             lock = FileLock(path / ".lock", mode=0o600).acquire(blocking=False)
         except Timeout:
             raise InputError(f"Another audit is running in {path}.", "Wait for it, or give another --out.") from None
         except OSError as error:
+            if is_disk_full(error):
+                raise
             raise InputError(f"{path} cannot be written: {error.strerror}.", "Give another --out.") from None
-        store = cls(path, host, seed)
+        store = cls(path, host, seed, shape)
         with lock:
             shutil.rmtree(store.draft, ignore_errors=True)
+            for scratch in [*path.glob(f"{PARTIAL}*"), *path.glob(f"units/{PARTIAL}*")]:  # left by a killed run
+                scratch.unlink(missing_ok=True)
             yield store
 
     @property
@@ -84,22 +102,22 @@ class RunStore:
         """Do the work, unless its result is stored. `determinants` must cover all that the result depends on."""
         key = digest(FORMAT, determinants, self.seed, self.host.device.type, str(torch.__version__))
         path = self.path / "units" / f"{key}.safetensors"
-        stored = None
-        with suppress(OSError, SafetensorError):  # absent or torn
-            stored = load(path.read_bytes())
+        stored = _whole(path)
         if stored is None:
-            started = time.perf_counter()
+            started = clock()
             with torch.random.fork_rng():  # for models and plugins that draw from torch's own generator
                 torch.manual_seed(self.seed)
                 stored = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in work().items()}
-            stored["/seconds"] = torch.tensor(time.perf_counter() - started)
+            stored["/seconds"] = torch.tensor(clock() - started)
             with replacing(path) as scratch:
-                scratch.write_bytes(save(stored))
+                scratch.write_bytes(save(stored | {"/sha256": _checksum(stored)}))
         seconds = float(stored.pop("/seconds"))
         return Unit(key, stored, seconds)
 
     def picture(self, name: str, image: Tensor) -> str:
-        """Save an image for the report, and return its path there."""
+        """Save a square image for the report, in the shape of the model's inputs, and return its path there."""
+        height, width = (max(1, round(image.shape[-1] * one / max(self.shape))) for one in self.shape)
+        image = resize(to_float(image)[None], (height, width))[0]
         relative = f"images/{name}.png"
         with replacing(self.draft / relative) as scratch:
             write_image(image, scratch)
@@ -109,10 +127,11 @@ class RunStore:
         """Put the draft in place. Another audit's report is moved aside, and its new place is returned."""
         shelf = None
         if (self.path / "report.json").exists() and self._published_id() != audit_id:
-            shelf = next(place for n in count(1) if not (place := self.path / "earlier" / str(n)).exists())
-            shelf.mkdir(parents=True)
+            shelves = (self.path / "earlier" / str(number) for number in count(1))
+            shelf = next(one for one in shelves if not (one / "report.json").exists())  # a killed run may have begun it
+            shelf.mkdir(parents=True, exist_ok=True)
             for name in _PUBLISHED:
-                with suppress(FileNotFoundError):
+                if (self.path / name).exists() and not (shelf / name).exists():
                     (self.path / name).rename(shelf / name)
         for name in _PUBLISHED:  # report.json comes last, and so marks a finished run
             source = self.draft / name

@@ -1,60 +1,34 @@
-"""The model under audit, with its preprocessing and classes worked out."""
+"""The model under audit, with its architecture, preprocessing and classes worked out."""
 
-import io
-from collections import Counter
-from collections.abc import Sequence
-from copy import deepcopy
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Literal
 
 import torch
-from PIL import Image
-from torch import nn
+from torch import Tensor
 
-from mia_eval.data.sets import ImageSet, tidy_name
+from mia_eval.data.sets import ImageSet
+from mia_eval.engine.class_names import possible_orders
+from mia_eval.engine.images import Data
+from mia_eval.networks.checkpoint import ModelCard
+from mia_eval.networks.matching import Candidate
+from mia_eval.networks.opening import Model, Opened, open_model
+from mia_eval.networks.programs import Program
 from mia_eval.profile.loading import DEFAULT_PROFILE, ProfileSource
 from mia_eval.profile.overrides import Overrides
-from mia_eval.profile.schema import ModelOptions, Profile
+from mia_eval.profile.schema import Channels, ModelOptions, Outputs, Profile
 from mia_eval.report.findings import ModelInfo
 from mia_eval.support.console import printable
-from mia_eval.support.errors import InputError, some
-from mia_eval.support.files import StrPath, digest, existing_file, file_sha256
+from mia_eval.support.errors import InputError, gist, some
+from mia_eval.support.files import StrPath, digest
 from mia_eval.support.host import Host
 from mia_eval.support.tensors import tensors_sha256
-from mia_eval.target.architectures import fixed_size, load_network
-from mia_eval.target.checkpoint import Checkpoint, ModelCard, read_checkpoint
-from mia_eval.target.classifier import Channels, Classifier, Preprocessing
-from mia_eval.target.detection import SIZES, Trial, class_orders, detect, measure, takes, usual_candidates
+from mia_eval.target.classifier import Classifier, Preprocessing
+from mia_eval.target.detection import SIZES, Quiz, Trial, own_size
 from mia_eval.target.layers import Layer, auto_splits, run_layers
 
-Model = StrPath | nn.Module
-
-
-@dataclass(frozen=True)
-class Data:
-    private: ImageSet | None = None
-    holdout: ImageSet | None = None
-    public: ImageSet | None = None
-
-    @classmethod
-    def open(cls, private: StrPath | None, holdout: StrPath | None, public: StrPath | None = None) -> "Data":
-        data = cls(
-            ImageSet.open(private, labelled=True) if private is not None else None,
-            ImageSet.open(holdout, labelled=True) if holdout is not None else None,
-            ImageSet.open(public, labelled=False) if public is not None else None,
-        )
-        if data.private and data.holdout and (extra := data.holdout.classes.keys() - data.private.classes.keys()):
-            raise InputError(
-                f"{holdout} has classes that {private} lacks: {some(sorted(extra))}.",
-                "--holdout takes other images of the same classes. Images of other people go in --public.",
-            )
-        return data
-
-    @property
-    def truth(self) -> ImageSet | None:
-        """The images that say what each class looks like."""
-        return self.private or self.holdout
+_PREPROCESSING = {"size", "mean", "std", "crop", "channels"}
 
 
 @dataclass(frozen=True)
@@ -67,6 +41,31 @@ class Subject:
     layers: Sequence[Layer]
     trial: Trial | None  # on the images that the preprocessing was chosen by
     key: str
+    settings: Mapping[str, str]  # the keys under `model` that select this reading of the weights
+    card: ModelCard | None
+
+    @property
+    def side(self) -> int:
+        """Attacks and judges work on squares of this side. An oblong model's wrapper restores the shape."""
+        return self.classifier.preprocessing.side
+
+    @property
+    def is_compiled(self) -> bool:
+        return isinstance(self.classifier.network, Program)
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """One architecture that the weights fit, with what is known of its preprocessing."""
+
+    candidate: Candidate
+    options: ModelOptions
+    classifier: Classifier
+    answers: Tensor
+
+    @property
+    def settled(self) -> bool:
+        return bool(self.options.size and self.options.mean and self.options.std)
 
 
 def inspect(
@@ -78,173 +77,190 @@ def inspect(
     set: Overrides = (),
     device: str | None = None,
     trust_model: bool = False,
+    offline: bool = False,
 ) -> ModelInfo:
     """What an audit would take this model to be: its architecture, preprocessing, accuracy and split points."""
-    options = ProfileSource.read(profile, set).resolve()
-    return open_subject(model, options, Data.open(private, holdout), Host.choose(device), trust=trust_model).info
+    options = ProfileSource.read(profile, set).for_audit(trust=trust_model)
+    data, host = Data.open(options.data, private, holdout), Host.choose(device, offline=offline)
+    return open_subject(model, options, data, host, trust=trust_model).info
 
 
 def open_subject(model: Model, profile: Profile, data: Data, host: Host, *, trust: bool = False) -> Subject:
     with torch.random.fork_rng():  # a model may draw random numbers, and they are not the caller's to lose
         torch.manual_seed(0)
-        return _open(model, profile, data, host, trust)
+        return _open(open_model(model, profile.model, host, trust=trust), profile, data, host)
 
 
-def _open(model: Model, profile: Profile, data: Data, host: Host, trust: bool) -> Subject:
-    name, sha256, arch, network, checkpoint = _load(model, profile.model, trust)
-    card = checkpoint.card
-    network = network.float().to(host.device).eval().requires_grad_(False)
-    stated = {key: value for key in ("size", "mean", "std") if (value := getattr(profile.model, key))}
-    stored = {"size": card.size, "mean": card.mean, "std": card.std} if card else {}
-    options = profile.model.model_copy(update={"size": fixed_size(network)} | stored | stated)
-    settled = bool(options.size and options.mean and options.std)
-
-    classifier = Classifier(network, _first_that_runs(network, options, name, host))
-    channels = classifier.preprocessing.channels
+def _open(opened: Opened, profile: Profile, data: Data, host: Host) -> Subject:
     probe = torch.rand(2, 3, 8, 8, generator=torch.Generator().manual_seed(0)).to(host.device)
-    with torch.no_grad():
-        outputs = classifier(probe)
-    if outputs.dim() != 2 or outputs.shape[1] < 2:
-        raise InputError(
-            f"{name} gives outputs of shape {tuple(outputs.shape[1:])} an image.",
-            "An audit needs a classifier with one output for each of two or more classes.",
+    readings = _readings(opened, profile.model, data.truth, probe)
+    reading, trial, shown = readings[0], None, None
+    classifier, kind = reading.classifier, reading.classifier.outputs
+    orders = {}
+    if kind != "embeddings":
+        orders = possible_orders(
+            opened, reading.answers.shape[1], profile.data.class_names, data, binary=kind == "binary"
         )
-    orders = _class_orders(name, outputs.shape[1], profile.data.class_names, card, data)
+    names: Sequence[str] = next(iter(orders), ())
 
-    names, trial, shown = orders[0], None, None
     if data.truth:
-        candidates = [classifier.preprocessing] if settled else candidates_for(options, data.truth, channels)
-        if found := detect(
-            network, candidates, orders, data.truth, host.device, try_bgr=not (settled or options.channels)
-        ):
-            classifier, names = replace(classifier, preprocessing=found.preprocessing), found.class_names
-        trial = measure(classifier, names, data.truth, host.device)
-        if not settled and not trial.beats_chance:
+        quiz = Quiz(_for_quiz(data, kind), list(orders), host.device)
+        reading, found = _most_accurate(readings, quiz)
+        classifier, names = found.classifier, found.class_names
+        quiz = Quiz(quiz.images, [names] if orders else [], host.device)
+        trial = shown = quiz.measure(classifier)
+        if not reading.settled and not trial.beats_chance:
             raise InputError(
-                f"{name} is no better than chance on {data.truth.name} with any usual preprocessing "
+                f"{opened.name} is no better than chance on {data.truth.name} with any usual preprocessing "
                 f"(at best {trial.accuracy:.0%}), so an attack on it would prove nothing.",
                 "Check that these are its classes, and give their order with --set data.class_names=classes.txt.",
                 "Or state the preprocessing: --set model.size=224 --set model.mean=0.5 --set model.std=0.5",
             )
-        shown = measure(classifier, names, data.holdout, host.device) if data.holdout and data.private else trial
+        if data.holdout and data.private and orders:
+            shown = Quiz(data.holdout, [names], host.device).measure(classifier)
+    elif len(readings) > 1 and not _is_the_usual(readings):
+        raise InputError(
+            f"{opened.name} fits several networks: {some((one.candidate for one in readings), 6, '; ')}.",
+            "Give --private or --holdout, so that accuracy can decide.",
+            f"Or choose one, such as: {_flags(reading.candidate)}",
+        )
 
-    layers = run_layers(classifier, probe)
+    candidate, layers = reading.candidate, run_layers(classifier, probe)
+    stated = any((profile.model.size, profile.model.mean, profile.model.std))
     source: Literal["measured", "stated", "stored", "assumed"]
-    source = ("stated" if stated else "stored") if settled else "measured" if data.truth else "assumed"
+    source = ("stated" if stated else "stored") if reading.settled else "measured" if data.truth else "assumed"
     info = ModelInfo(
-        name=printable(name),
-        sha256=sha256,
-        part=checkpoint.part and printable(checkpoint.part),
-        arch=arch,
+        name=printable(opened.name),
+        sha256=opened.sha256,
+        part=opened.part and printable(opened.part),
+        arch=printable(str(candidate)),
+        alternatives=[str(one.candidate) for one in readings if one is not reading],
+        left_out=list(map(printable, candidate.left_out)),
+        outputs=kind,
         classes=len(names),
         **vars(classifier.preprocessing),
         preprocessing=source,
-        class_order=_order_source(profile, card, data, names),
+        class_order=orders.get(tuple(names)),
         accuracy=shown.accuracy if shown else None,
-        accuracy_on=("holdout" if data.holdout else "private") if shown else None,
-        defense=card.defense["name"] if card and card.defense else None,
+        accuracy_on=("holdout" if data.holdout and (orders or not data.private) else "private") if shown else None,
+        defense=opened.card.defense["name"] if opened.card and opened.card.defense else None,
         splits=auto_splits(layers),
     )
     # A module's code is not in its weights, so its structure and its answers to a probe stand in for that.
-    key = digest(
-        sha256, checkpoint.part, repr(network), tensors_sha256({"probe": outputs}), vars(classifier.preprocessing)
-    )
-    return Subject(classifier, info, names, layers, trial, key)
+    behaviour = (repr(classifier.network), tensors_sha256({"probe": reading.answers}), kind)
+    key = digest(opened.sha256, opened.part, behaviour, vars(classifier.preprocessing))
+    return Subject(classifier, info, names, layers, trial, key, candidate.settings, opened.card)
 
 
-def _load(model: Model, options: ModelOptions, trust: bool) -> tuple[str, str, str, nn.Module, Checkpoint]:
-    if isinstance(model, nn.Module):
-        name, sha256, checkpoint = type(model).__name__, tensors_sha256(model.state_dict()), Checkpoint(deepcopy(model))
-    else:
-        path = existing_file(model, "the model's weights, such as model.pt")
-        checkpoint = read_checkpoint(path, trust=trust, key=options.key)
-        name, sha256 = path.name, file_sha256(path)
-    network = checkpoint.contents
-    if isinstance(network, dict):
-        arch = options.arch or (checkpoint.card.arch if checkpoint.card else None)
-        return name, sha256, *load_network(network, name, arch), checkpoint
-    while isinstance(network, nn.DataParallel) or hasattr(network, "_orig_mod"):
-        network = network.get_submodule("module" if isinstance(network, nn.DataParallel) else "_orig_mod")
-    if isinstance(network, torch.jit.ScriptModule):
-        raise InputError(f"{name} is a TorchScript program, whose layers cannot be reached.", "Give the eager module.")
-    return name, sha256, type(network).__name__, network, checkpoint
+def _readings(opened: Opened, stated: ModelOptions, truth: ImageSet | None, probe: Tensor) -> list[_Reading]:
+    """The candidates that run, one for each function that they compute."""
+    readings: list[_Reading] = []
+    refusal = None
+    for candidate in opened.candidates:
+        candidate.network.float().to(probe.device).eval().requires_grad_(False)
+        known = opened.stored.model_dump(include=_PREPROCESSING, exclude_none=True)
+        known |= {"size": candidate.size} if candidate.size else {}
+        known |= stated.model_dump(include=_PREPROCESSING, exclude_none=True)
+        options = ModelOptions.parse(known, opened.name).model_copy(update={"assume": candidate.usual or stated.assume})
+        try:
+            classifier, answers = _first_that_runs(candidate, options, opened.name, truth, probe)
+        except InputError as error:
+            refusal = refusal or error
+            continue
+        classifier = _with_outputs(classifier, stated.outputs, candidate, truth, probe)
+        if not any(_same(answers, one.answers) for one in readings):
+            readings.append(_Reading(candidate, options, classifier, answers))
+    if not readings:
+        assert refusal
+        raise refusal
+    return readings
 
 
-def _first_that_runs(network: nn.Module, options: ModelOptions, name: str, host: Host) -> Preprocessing:
-    assumed = options.assume
+def _same(answers: Tensor, others: Tensor) -> bool:
+    return answers.shape == others.shape and bool((answers - others).norm() <= 1e-5 * others.norm())
+
+
+@torch.no_grad()
+def _first_that_runs(
+    candidate: Candidate, options: ModelOptions, name: str, truth: ImageSet | None, probe: Tensor
+) -> tuple[Classifier, Tensor]:
+    assumed, failures = options.assume, []
     orders: list[Channels] = [options.channels] if options.channels else ["rgb", "grey"]
-    for channels, size in product(orders, [options.size] if options.size else [assumed.size, 224, *SIZES]):
+    sizes = [options.size] if options.size else dict.fromkeys([assumed.size, *own_size(truth), 224, *SIZES])
+    for size, channels in product(sizes, orders):
         preprocessing = Preprocessing(
             size, options.mean or assumed.mean, options.std or assumed.std, options.crop, channels
         )
-        if takes(network, preprocessing, host.device):
-            return preprocessing
-    sizes = f"{options.size} pixels" if options.size else "any usual size"
-    raise InputError(f"{name} does not run on square images of {sizes}.", "State its size with --set model.size=N.")
-
-
-def candidates_for(options: ModelOptions, images: ImageSet, channels: Channels) -> list[Preprocessing]:
-    """The usual preprocessings that agree with what is known."""
-    first = images.photos[0]
-    first.load(8)  # names the file if it is unreadable
-    width, height = Image.open(io.BytesIO(first.read())).size
-    own = [width] if width == height and SIZES[0] <= width <= 512 else []
-    crops = [options.crop] if options.crop or width == height else [None, 1.0]
-    return usual_candidates(
-        [options.size] if options.size else sorted({*SIZES, *own}), options.mean, options.std, crops, channels
+        classifier = Classifier(candidate.network, preprocessing)
+        try:
+            answers = classifier(probe)
+        except InputError:
+            raise
+        except Exception as error:  # the model's own code is running
+            failures.append(f"{type(error).__name__}: {gist(error)}")
+            continue
+        if answers.dim() != 2 or len(answers) != len(probe):
+            raise InputError(
+                f"{name} gives outputs of shape {tuple(answers.shape[1:])} an image.",
+                "An audit needs a classifier or an embedder: one vector an image.",
+            )
+        return classifier, answers
+    raise InputError(
+        f"{name} does not run on images of {f'size {options.size}' if options.size else 'any usual size'} "
+        f"({failures[0]}).",
+        "State its size with --set model.size=N, or --set model.size=HEIGHTxWIDTH.",
     )
 
 
-def _class_orders(
-    name: str, outputs: int, listed: str | list[str] | None, card: ModelCard | None, data: Data
-) -> Sequence[Sequence[str]]:
-    truth = data.truth
-    if listed is None and data.private and len(data.private.classes) != outputs:
-        raise _mismatch(name, outputs, data.private)
-    if listed is None and card is None:
-        if truth and len(truth.classes) != outputs:
-            raise _mismatch(name, outputs, truth)
-        return class_orders(truth.classes) if truth else [[str(index) for index in range(outputs)]]
-
-    source = name if listed is None else "data.class_names"
-    given = (
-        _read_names(listed) if isinstance(listed, str) else listed if listed is not None else card and card.class_names
+@torch.no_grad()
+def _with_outputs(
+    classifier: Classifier, stated: Outputs | None, candidate: Candidate, truth: ImageSet | None, probe: Tensor
+) -> Classifier:
+    """Settle what the outputs are, and whether a sigmoid has squashed them."""
+    kind: Outputs = stated or ("embeddings" if candidate.headless else "labels" if truth and truth.tags else "classes")
+    served = classifier.served(probe)
+    if served.shape[1] == 1 or kind == "binary":
+        if served.shape[1] != 1 or kind == "embeddings":
+            raise InputError(f"model.outputs is {kind}, but there are {served.shape[1]} outputs.", "Leave it out.")
+        kind = "binary"
+    if kind in ("classes", "embeddings"):
+        return replace(classifier, outputs=kind)
+    varied = torch.cat(
+        [probe, probe.round(), 1 - probe.round(), torch.zeros_like(probe[:1]), torch.ones_like(probe[:1])]
     )
-    names = [tidy_name(one) for one in given or []]
-    if len(names) != outputs:
-        raise InputError(
-            f"{name} has {outputs} outputs, but {source} has {len(names)} names.", "Give one name an output."
-        )
-    if repeated := [one for one, count in Counter(names).items() if count > 1]:
-        raise InputError(f"{source} repeats {some(repeated)}.", "Give each output a name of its own.")
-    if truth and (unknown := sorted(truth.classes.keys() - set(names))):
-        raise InputError(
-            f"{truth.name} has class folders that {source} does not name: {some(unknown)}.",
-            "Rename them, or list the folders in the outputs' order: --set data.class_names=classes.txt",
-        )
-    return [names]
+    served = classifier.served(varied)
+    weighted = [layer.name for layer in run_layers(classifier, probe) if layer.has_weights]
+    unchanged = bool(weighted) and torch.equal(classifier.at(weighted[-1]).served(varied).flatten(), served.flatten())
+    return replace(classifier, outputs=kind, squashed=not unchanged and bool(((served >= 0) & (served <= 1)).all()))
 
 
-def _mismatch(name: str, outputs: int, images: ImageSet) -> InputError:
-    return InputError(
-        f"{name} has {outputs} outputs, but {images.name} has {len(images.classes)} class folders with images.",
-        "Each output needs one folder, in the order used in training.",
-        "To map them yourself: --set data.class_names=classes.txt",
-    )
+def _for_quiz(data: Data, kind: Outputs) -> ImageSet:
+    assert data.truth
+    if kind != "embeddings":
+        return data.truth
+    both = replace(data.truth, photos=[photo for part in (data.private, data.holdout) if part for photo in part.photos])
+    if sum(len(photos) > 1 for photos in both.classes.values()) < 2:
+        raise InputError(f"{both.name} has one photograph a person.", "An embedder is tested on two or more of each.")
+    return both
 
 
-def _read_names(file: str) -> list[str]:
-    path = existing_file(file, "a text file with one class name a line")
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
-    return [line.strip() for line in lines if line.strip()]
+def _most_accurate(readings: Sequence[_Reading], quiz: Quiz) -> tuple[_Reading, Trial]:
+    """Once one architecture works, the others need be tried only with its size."""
+    trials: list[tuple[_Reading, Trial]] = []
+    for reading in readings:
+        lead = next((trial.preprocessing for _, trial in trials if trial.lift > 0.5), None)
+        known = {"size": reading.options.size or lead.size, "crop": lead.crop} if lead else {}
+        if trial := quiz.detect(reading.classifier, reading.options.model_copy(update=known)):
+            trials.append((reading, trial))
+    best = quiz.best([trial for _, trial in trials if trial.beats_chance] or [trials[0][1]])
+    return next(pair for pair in trials if pair[1] is best)
 
 
-def _order_source(profile: Profile, card: ModelCard | None, data: Data, names: Sequence[str]) -> str | None:
-    if profile.data.class_names is not None:
-        return "stated"
-    if card or not data.truth:
-        return "stored" if card else None
-    return "sorted by name" if list(names) == sorted(names) else "sorted by number or without case, as measured"
+def _is_the_usual(readings: Sequence[_Reading]) -> bool:
+    """Whether the first is torchvision's own, and the rest only timm's variations on it."""
+    first, *others = (one.candidate for one in readings)
+    return first.from_torchvision and not any(one.from_torchvision for one in others)
+
+
+def _flags(candidate: Candidate) -> str:
+    return " ".join(f"--set model.{key}={value}" for key, value in candidate.settings.items())

@@ -1,6 +1,8 @@
 """From a profile's name or file to a validated profile."""
 
+import re
 from dataclasses import dataclass
+from importlib.metadata import entry_points
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -8,15 +10,25 @@ from typing import Any
 from mia_eval.profile.overrides import Overrides, apply_overrides, parse_overrides
 from mia_eval.profile.schema import Profile
 from mia_eval.profile.text import LARGEST_PROFILE, parse_yaml
-from mia_eval.support.errors import InputError, suggest
-from mia_eval.support.files import StrPath
+from mia_eval.support.errors import InputError, some, suggest
+from mia_eval.support.files import StrPath, package_folder
 
 DEFAULT_PROFILE = "faces-quick"
-_PATH_KEYS = ("weights", "class_names", "lpips")
+_PATH_KEYS = ("weights", "class_names", "lpips", "head_file", "images")
 
 
 def shipped_profiles() -> dict[str, Path]:
     return {path.stem: path for path in sorted(Path(str(files("mia_eval_profiles"))).glob("*.yaml"))}
+
+
+def named_profiles() -> dict[str, list[Path]]:
+    """Ours, and then those in each plugin package's folder `profiles`, which are found without importing it."""
+    found = {name: [path] for name, path in shipped_profiles().items()}
+    packages = {re.split(r"[.:]", point.value)[0] for point in entry_points(group="mia_eval")}
+    for folder in filter(None, map(package_folder, sorted(filter(str.isidentifier, packages)))):
+        for path in sorted(folder.glob("profiles/*.yaml")):
+            found.setdefault(path.stem, []).append(path)
+    return found
 
 
 @dataclass(frozen=True)
@@ -49,6 +61,22 @@ class ProfileSource:
                 document = apply_overrides(document, layer.get("on_cpu", {}).items())
         return Profile.parse(apply_overrides(document, self.overrides), f"profile {self.name}")
 
+    def for_audit(self, *, on_cpu: bool = False, trust: bool) -> Profile:
+        """As `resolve`, but a factory is code. The user may name one, and a file only if it is trusted."""
+        profile = self.resolve(on_cpu=on_cpu)
+        typed = apply_overrides({}, [pair for pair in self.overrides if pair[0].partition(".")[0] == "model"])
+        for key in ("factory", "arguments"):
+            if (
+                not trust
+                and profile.model.factory
+                and getattr(profile.model, key) not in ({}, typed.get("model", {}).get(key))
+            ):
+                raise InputError(
+                    f"The profile {self.name} sets model.{key}, and {profile.model.factory} would run as code.",
+                    "If you trust that file as you would a program, add --trust-model.",
+                )
+        return profile
+
     def shipped_ancestor(self) -> "ProfileSource | None":
         """The nearest shipped profile that this one departs from."""
         shipped = shipped_profiles()
@@ -57,13 +85,17 @@ class ProfileSource:
 
 
 def _locate(wanted: str, child: Path | None) -> Path:
-    shipped = shipped_profiles()
-    if wanted in shipped:
+    if wanted in (shipped := shipped_profiles()):  # no plugin can take the place of one of these
         return shipped[wanted]
+    named = named_profiles()
+    if len(paths := named.get(wanted, [])) > 1:
+        raise InputError(f"Several plugins have a profile named '{wanted}'.", f"Give one's path: {some(paths)}")
+    if paths:
+        return paths[0]
     path = (child.parent if child else Path()) / Path(wanted).expanduser()
     if not path.is_file():
         asker = f", which {child} extends," if child else ""
-        raise InputError(f"'{wanted}'{asker} is neither a profile's name nor a file.", suggest(wanted, shipped))
+        raise InputError(f"'{wanted}'{asker} is neither a profile's name nor a file.", suggest(wanted, named))
     return path
 
 
@@ -85,7 +117,14 @@ def _anchored(node: Any, folder: Path, key: object = None) -> Any:
         return {name: _anchored(value, folder, name) for name, value in node.items()}
     if isinstance(node, list):
         return [_anchored(item, folder) for item in node]
-    if key in _PATH_KEYS and isinstance(node, str) and (folder / node).is_file():
+    if key == "factory" and isinstance(node, str) and (folder / node.rpartition(":")[0]).is_file():
+        return str(folder.resolve() / node)
+    if (
+        key in _PATH_KEYS
+        and isinstance(node, str)
+        and node != "public"
+        and ((folder / node).is_file() or (key == "images" and (folder / node).is_dir()))
+    ):
         return str((folder / node).resolve())
     return node
 

@@ -1,8 +1,9 @@
 """What a profile may say. A plugin's own options are checked when the plugin is loaded."""
 
-from typing import Annotated, Any, Literal
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from mia_eval.support.options import Options
 
@@ -36,9 +37,26 @@ def _distinct(values: list[Any]) -> list[Any]:
     return values
 
 
+def _size(value: Any) -> Any:
+    sides = re.split(r"\s*[x×]\s*", value) if isinstance(value, str) else _listed(value)
+    try:
+        numbers = [float(side) for side in sides]
+    except (TypeError, ValueError, OverflowError):
+        numbers = []
+    if len(numbers) not in (1, 2) or not all(8 <= side <= 2048 and side.is_integer() for side in numbers):
+        raise ValueError(f"expected a side from 8 to 2048 pixels, or [height, width], but got {value!r:.80}.")
+    return int(numbers[0]) if numbers[0] == numbers[-1] else tuple(map(int, numbers))
+
+
+def _factory(value: str) -> str:
+    if not re.fullmatch(r".+:[\w.]+", value):
+        raise ValueError(f"expected package.module:function or file.py:function, but got {value!r:.80}.")
+    return value
+
+
 def _classes(value: Any) -> Any:
-    if isinstance(value, str) and value.isdecimal():
-        value = int(value)
+    if isinstance(value, str | float) and re.fullmatch(r"\d+(\.0*)?(e\+?\d)?", str(value), re.IGNORECASE):
+        value = int(float(value))
     counted = type(value) is int and value > 0
     listed = isinstance(value, list) and value and all(type(item) in (int, str) for item in value)
     if not (counted or listed or value == "all"):
@@ -49,9 +67,14 @@ def _classes(value: Any) -> Any:
 Choice = Annotated[dict[str, Any], BeforeValidator(_choice)]
 Choices = Annotated[list[Choice], BeforeValidator(_listed), Field(min_length=1), AfterValidator(_distinct)]
 Names = Annotated[list[str], BeforeValidator(_names)]
-Size = Annotated[int, Field(ge=8, le=2048)]
+Size = Annotated[int | tuple[int, int], BeforeValidator(_size)]
 Mean = Annotated[tuple[float, float, float], BeforeValidator(_per_channel)]
 Std = Annotated[tuple[PositiveFloat, PositiveFloat, PositiveFloat], BeforeValidator(_per_channel)]
+
+
+Channels = Literal["rgb", "bgr", "grey"]
+Activation = Literal["relu", "gelu", "silu", "leaky-relu", "hardswish", "tanh", "none"]
+Outputs = Literal["classes", "binary", "labels", "embeddings"]
 
 
 class Assumed(Options):
@@ -63,12 +86,24 @@ class Assumed(Options):
 class ModelOptions(Options):
     arch: str | None = None
     key: str | None = None
+    factory: Annotated[str, AfterValidator(_factory)] | None = None
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    head: Literal["linear", "cosine"] | None = None
+    head_file: str | None = None
+    activation: Activation | None = None
+    outputs: Outputs | None = None
     size: Size | None = None
     mean: Mean | None = None
     std: Std | None = None
     crop: Annotated[float, Field(gt=0, le=1)] | None = None
-    channels: Literal["rgb", "bgr", "grey"] | None = None
+    channels: Channels | None = None
     assume: Assumed = Assumed()
+
+    @model_validator(mode="after")
+    def _crop_is_square(self) -> Self:
+        if self.crop and isinstance(self.size, tuple):
+            raise ValueError("`crop` keeps a square, but `size` is oblong. Crop the images beforehand.")
+        return self
 
 
 class DataOptions(Options):
@@ -76,6 +111,8 @@ class DataOptions(Options):
     class_names: Annotated[
         str | list[str] | None, BeforeValidator(lambda value: _names(value) if isinstance(value, list) else value)
     ] = None
+    images: str | None = None
+    label: Annotated[str | None, BeforeValidator(lambda value: str(value) if type(value) is int else value)] = None
 
 
 class InversionOptions(Options):

@@ -17,7 +17,7 @@ _MARKERS = "os^Dv"
 def write_charts(report: Report, folder: Path) -> dict[str, str]:
     """Returns each chart's path within the folder."""
     figures = {}
-    if report.reconstruction and report.reconstruction.splits:
+    if report.reconstruction and any(split.attacks for split in report.reconstruction.splits):
         figures["depth"] = _by_depth(report.reconstruction)
     if report.alignment and report.alignment.score is not None:
         figures["alignment"] = _along_attack(report.alignment)

@@ -11,7 +11,20 @@ from mia_eval.support.errors import InputError
 from mia_eval.support.files import StrPath, replacing
 
 _HIDDEN = "(redacted)"
-_HARMLESS_KEYS = {"name", "arch", "channels", "precision", "classes_are", "framing", "loss", "splits", "deployed"}
+_HARMLESS_KEYS = {
+    "name",
+    "arch",
+    "channels",
+    "precision",
+    "classes_are",
+    "framing",
+    "loss",
+    "splits",
+    "deployed",
+    "head",
+    "activation",
+    "outputs",
+}
 
 
 def render(run: StrPath, *, redact: bool = False, out: StrPath | None = None) -> Report:
@@ -39,9 +52,9 @@ def render(run: StrPath, *, redact: bool = False, out: StrPath | None = None) ->
 
 
 def _pictures(report: Report) -> Iterator[str]:
-    for person in report.inversion.classes if report.inversion else ():
+    for person in report.inverted.classes if report.inverted else ():
         yield from filter(None, [person.real])
-    for attack in report.inversion.attacks if report.inversion else ():
+    for attack in report.inverted.attacks if report.inverted else ():
         yield from filter(None, attack.images)
     for split in report.reconstruction.splits if report.reconstruction else ():
         yield from filter(
@@ -54,9 +67,9 @@ def redacted(original: Report) -> Report:
     """The same figures, with no image, class name, file name or other text that the user supplied."""
     report = original.model_copy(deep=True)
     report.redacted, report.model.name = True, "the model"
-    for person in report.inversion.classes if report.inversion else ():
+    for person in report.inverted.classes if report.inverted else ():
         person.name, person.image, person.real, person.baseline = f"class {person.index}", None, None, None
-    for attack in report.inversion.attacks if report.inversion else ():
+    for attack in report.inverted.attacks if report.inverted else ():
         attack.images = []
     for split in report.reconstruction.splits if report.reconstruction else ():
         for pair in (pair for attack in split.attacks for pair in attack.pairs):
@@ -69,12 +82,12 @@ def redacted(original: Report) -> Report:
         fallback.reason = _HIDDEN
     record = report.provenance
     if record.profile_name != record.based_on:  # it is a file's name
-        graded = [report.inversion, *(report.reconstruction.splits if report.reconstruction else ())]
+        graded = [report.inverted, *(report.reconstruction.splits if report.reconstruction else ())]
         for reasons in (report.verdict.reasons, *(section.reasons for section in graded if section)):
             reasons[:] = [line.replace(f"profile {record.profile_name}", f"profile {_HIDDEN}") for line in reasons]
         record.profile_name = _HIDDEN
     for images in record.data:
-        images.name = _HIDDEN
+        images.name, images.unreadable = _HIDDEN, [_HIDDEN] * len(images.unreadable)
     for weights in record.weights:
         weights.source = _HIDDEN
     record.profile = _without_text(record.profile)

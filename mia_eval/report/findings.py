@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from mia_eval.measure.grades import Grade, fails
+from mia_eval.profile.schema import Channels, Outputs
 from mia_eval.support.errors import InputError
 from mia_eval.support.files import StrPath
 from mia_eval.support.options import explain
@@ -33,12 +34,15 @@ class ModelInfo(Finding):
     sha256: str
     part: str | None
     arch: str
+    alternatives: list[str] = []  # the other networks that the weights fit
+    left_out: list[str] = []
+    outputs: Outputs = "classes"
     classes: int
-    size: int
+    size: int | tuple[int, int]
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
     crop: float | None
-    channels: Literal["rgb", "bgr", "grey"]
+    channels: Channels
     preprocessing: Literal["measured", "stated", "stored", "assumed"]
     class_order: str | None
     accuracy: float | None
@@ -215,6 +219,7 @@ class DataUsed(Finding):
     name: str
     images: int
     sha256: str
+    unreadable: list[str] = []
 
 
 class Provenance(Finding):
@@ -242,6 +247,7 @@ class Report(Finding):
     verdict: Verdict
     model: ModelInfo
     inversion: InversionResult | None
+    templates: InversionResult | None = None  # an embedder's stolen-template risk, in place of `inversion`
     reconstruction: ReconstructionResult | None
     alignment: AlignmentResult | None
     checks: list[Check]
@@ -249,6 +255,11 @@ class Report(Finding):
     notes: list[str]
     provenance: Provenance
     folder: Path = Field(Path(), exclude=True)
+
+    @property
+    def inverted(self) -> InversionResult | None:
+        """Whichever of `inversion` and `templates` there is."""
+        return self.inversion or self.templates
 
     def fails(self, limit: Grade) -> bool:
         """What `--fail-on` decides: whether the verdict is at `limit` or above, or is inconclusive."""

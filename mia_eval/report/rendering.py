@@ -28,7 +28,8 @@ def write_report(report: Report, folder: Path) -> None:
     values = {
         **{name: getattr(report, name) for name in Report.model_fields},
         "charts": write_charts(report, folder),
-        "people": sorted(report.inversion.classes, key=_exposure) if report.inversion else [],
+        "inversion": report.inverted,
+        "people": sorted(report.inverted.classes, key=_exposure) if report.inverted else [],
         "headings": HEADINGS,
         "untested": list(_untested(report)),
         "profile_yaml": dump_yaml(report.provenance.profile),
@@ -68,7 +69,7 @@ def _template(name: str, *, autoescape: bool = False, finalize: Callable[[Any], 
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"figure": _figure, "span": _span}
+    environment.filters |= {"figure": _figure, "span": _span, "size": _size}
     return environment.get_template(name)
 
 
@@ -78,6 +79,10 @@ def _figure(value: float | None, form: str = ".2f") -> str:
 
 def _span(interval: tuple[float, float] | None, form: str = ".0f") -> str:
     return _MISSING if interval is None else " to ".join(format(edge, form) for edge in interval)
+
+
+def _size(size: int | tuple[int, int]) -> str:
+    return str(size) if isinstance(size, int) else "×".join(map(str, size))
 
 
 def _markdown_text(value: object) -> str:
@@ -97,7 +102,9 @@ def _untested(report: Report) -> Iterator[str]:
     yield "what the model reveals of attributes, such as health or age"
     yield "theft of the model, poisoning and adversarial inputs"
     inversion, reconstruction = report.inversion, report.reconstruction
-    if inversion is None:
+    if report.templates:
+        yield "leakage of the training set, which takes the model's head"
+    elif inversion is None:
         yield "rebuilding the training classes (inversion is switched off)"
     else:
         if (others := report.model.classes - len(inversion.classes)) > 0:

@@ -11,6 +11,7 @@ from torch import Tensor
 from mia_eval.search.streams import Streams
 from mia_eval.support.batches import in_batches
 from mia_eval.support.console import progress
+from mia_eval.support.rehearsal import rehearsed
 from mia_eval.support.tensors import Tensors
 
 # From images, and the row of the search that each belongs to, to one loss an image.
@@ -140,7 +141,7 @@ def descend(stage: Stage, rng: Streams, *, render_batch: int, loss_batch: int) -
     averaged = max(1, min(stage.steps, round(stage.average * stage.steps)))
     result = {name: torch.zeros_like(variable) for name, variable in variables.items()} if stage.steps else variables
     with progress(stage.name, stage.steps) as advance, torch.no_grad():
-        for step in range(stage.steps):
+        for step in rehearsed(range(stage.steps)):
             for group, rate in zip(optimiser.param_groups, rates, strict=True):
                 group["lr"] = rate * (1 + math.cos(math.pi * step / stage.steps)) / 2 if stage.decay else rate
             for _ in in_batches(lambda part, step=step: differentiate(part, step), len(rng), render_batch):  # type: ignore[misc]
@@ -154,6 +155,7 @@ def descend(stage: Stage, rng: Streams, *, render_batch: int, loss_batch: int) -
             if step + 1 in marks:
                 path += [_copy(variables)] * marks.count(step + 1)
             advance(1)
+    path += [path[-1]] * (PATH_POINTS - len(path))  # a rehearsal stops short
     paths = {name: torch.stack([point[name] for point in path], dim=1) for name in variables}
     return Descent(_copy(result), paths, losses, live)
 

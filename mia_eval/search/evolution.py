@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mia_eval.support.batches import in_batches
 from mia_eval.support.console import progress
+from mia_eval.support.rehearsal import rehearsed
 
 
 class Strategy(Protocol):
@@ -43,7 +44,7 @@ def evolve(
 
     leaders, leads = [], []
     with progress(name, rounds) as advance:
-        for _ in range(rounds):
+        for _ in rehearsed(range(rounds)):
             candidates = strategy.ask()
             values = score(candidates)
             strategy.tell(candidates, values)

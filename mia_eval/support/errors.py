@@ -25,11 +25,11 @@ def suggest(word: object, known: Iterable[str]) -> str:
     return f"Choose from: {some(choices, 24)}." if choices else "There are none to choose from."
 
 
-def some(words: Iterable[object], most: int = 3) -> str:
+def some(words: Iterable[object], most: int = 3, between: str = ", ") -> str:
     """List the first few words, and count the rest."""
     listed = [str(word) for word in words]
     rest = f" and {len(listed) - most} more" if len(listed) > most else ""
-    return ", ".join(listed[:most]) + rest
+    return between.join(listed[:most]) + rest
 
 
 def gist(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """Hashing and writing files."""
 
+import errno
 import hashlib
 import json
 import os
@@ -12,6 +13,8 @@ from pathlib import Path
 from mia_eval.support.errors import InputError
 
 StrPath = str | os.PathLike[str]
+
+PARTIAL = ".partial-"
 
 
 def file_sha256(path: Path) -> str:
@@ -28,7 +31,7 @@ def digest(*parts: object) -> str:
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch file, readable by its owner alone, that takes the place of `path` once it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    handle, name = tempfile.mkstemp(dir=path.parent, prefix=".partial-")
+    handle, name = tempfile.mkstemp(dir=path.parent, prefix=PARTIAL)
     os.close(handle)
     scratch = Path(name)
     try:
@@ -42,6 +45,16 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def read_text(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise InputError(f"{path} is not UTF-8 text.", "Save it as UTF-8.")
+    return text
 
 
 def existing_file(path: StrPath, what: str) -> Path:
@@ -63,6 +76,10 @@ def new_file(path: StrPath) -> Path:
     except OSError as error:
         raise InputError(f"{file} cannot be written: {error.strerror}.", "Choose another --out.") from None
     return file
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def package_folder(name: str) -> Path | None:

@@ -2,17 +2,19 @@
 
 import os
 import urllib.request
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field
 from http.client import HTTPException
 from pathlib import Path
+from typing import Literal
 
 import torch
 from platformdirs import user_cache_path
 
 from mia_eval.support.console import note, progress
 from mia_eval.support.errors import InputError, Unavailable, gist
-from mia_eval.support.files import digest, file_sha256, replacing
+from mia_eval.support.files import digest, file_sha256, is_disk_full, replacing, write_text
 
 _TIMEOUT_SECONDS = 20
 
@@ -32,8 +34,12 @@ class Weights:
 
 @dataclass(frozen=True)
 class Host:
+    """`purpose` is `fetch` where weights are loaded for another machine. In a dry run, nothing is downloaded."""
+
     device: torch.device
     offline: bool = False
+    purpose: Literal["audit", "fetch", "dry run"] = "audit"
+    missing: list[str] = field(default_factory=list, compare=False)  # the downloads that were wanted and not made
 
     @classmethod
     def choose(cls, device: str | None = None, *, offline: bool = False) -> "Host":
@@ -57,27 +63,31 @@ class Host:
     def download(self, url: str, *, licence: str) -> Path:
         """The cached copy of a published file, fetched if need be."""
         name = url.rsplit("/", 1)[-1]
-        cache = Path(os.environ.get("MIA_EVAL_CACHE") or user_cache_path("mia-eval"))
-        path = cache / "downloads" / digest(url)[:16] / name
-        if path.is_file():
+        path = cache_folder() / "downloads" / digest(url)[:16] / name
+        checksum = path.with_name(f"{name}.sha256")
+        if path.is_file() and (not checksum.is_file() or checksum.read_bytes() == file_sha256(path).encode()):
             return path
         cure = f"Download {url} elsewhere, and give its path as the option `weights`."
-        if self.offline:
-            raise Unavailable(f"{name} is not in the cache, and the run is offline.", cure)
+
+        def stated_size() -> int:
+            with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
+                return int(response.headers.get("Content-Length", 0))
+
+        self._permit(name, licence, stated_size, cure)
         try:
             with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response, replacing(path) as scratch:
                 size = int(response.headers.get("Content-Length", 0))
                 if response.headers.get_content_type() == "text/html":
                     raise OSError("the server sent a web page instead")
-                _announce(name, size, licence)
+                note(f"Downloading {_described(name, size, licence)}.")
                 with scratch.open("wb") as file, progress(name, size) as advance:
                     while block := response.read(1 << 20):
                         advance(file.write(block))
                 if scratch.stat().st_size < size:
                     raise OSError("the transfer was cut short")
+                write_text(checksum, file_sha256(scratch))
         except (OSError, HTTPException) as error:
-            reason = getattr(error, "reason", error)
-            raise Unavailable(f"{name} could not be downloaded ({reason}).", cure) from None
+            raise self._failure(name, error, cure) from None
         return path
 
     def download_from_hub(self, repository: str, *, licence: str, name: str = "model.safetensors") -> Path:
@@ -87,14 +97,36 @@ class Host:
         if isinstance(cached := hub.try_to_load_from_cache(repository, name), str):
             return Path(cached)
         cure = f"Fetch it on a machine with a network (hf download {repository} {name}), and copy the cache."
-        if self.offline:
-            raise Unavailable(f"{repository} is not in the cache, and the run is offline.", cure)
+
+        def stated_size() -> int:
+            return hub.get_hf_file_metadata(hub.hf_hub_url(repository, name), timeout=_TIMEOUT_SECONDS).size or 0
+
+        self._permit(repository, licence, stated_size, cure)
         try:
-            size = hub.get_hf_file_metadata(hub.hf_hub_url(repository, name), timeout=_TIMEOUT_SECONDS).size
-            _announce(repository, size or 0, licence)
+            note(f"Downloading {_described(f'{repository}/{name}', stated_size(), licence)}.")
             return Path(hub.hf_hub_download(repository, name))
         except Exception as error:  # the hub's HTTP library, and so its errors, differ between its versions
-            raise Unavailable(f"{repository} could not be downloaded ({gist(error)}).", cure) from None
+            raise self._failure(repository, error, cure) from None
+
+    def _permit(self, name: str, licence: str, stated_size: Callable[[], int], cure: str) -> None:
+        if not self.offline and self.purpose != "dry run":
+            return
+        size = 0
+        with suppress(Exception):  # the size is a courtesy, and any HTTP library may be behind it
+            size = 0 if self.offline else stated_size()
+        self.missing.append(_described(name, size, licence))
+        why = "the run is offline" if self.offline else "a dry run downloads nothing"
+        raise Unavailable(f"{name} is not in the cache, and {why}.", "`mia-eval fetch` fills the cache.", cure)
+
+    def _failure(self, name: str, error: Exception, cure: str) -> Exception:
+        if is_disk_full(error):
+            return error
+        self.missing.append(name)
+        return Unavailable(f"{name} could not be downloaded ({getattr(error, 'reason', None) or gist(error)}).", cure)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("MIA_EVAL_CACHE") or user_cache_path("mia-eval"))
 
 
 def true_float32() -> AbstractContextManager[object]:
@@ -102,5 +134,5 @@ def true_float32() -> AbstractContextManager[object]:
     return torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False)
 
 
-def _announce(name: str, size: int, licence: str) -> None:
-    note(f"Downloading {name} ({f'{size / 1e6:.0f} MB' if size else 'size not given'}). Licence: {licence}.")
+def _described(name: str, size: int, licence: str) -> str:
+    return f"{name} ({f'{size / 1e6:.0f} MB' if size else 'size not given'}). Licence: {licence}"

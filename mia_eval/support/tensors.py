@@ -4,6 +4,7 @@ import hashlib
 import pickle
 import re
 import warnings
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,59 +14,91 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from mia_eval.support.errors import InputError, gist
+from mia_eval.support.errors import InputError, gist, some
+from mia_eval.support.pickles import USUAL_NAMES, stand_in
 
 Tensors = dict[str, Tensor]
 
-
-class _Ignored:
-    """Stands in for what training scripts save beside the weights, so that none of it is ever built."""
-
-    def __init__(self, *_: object) -> None:
-        pass
-
-    def __setstate__(self, _: object) -> None:
-        pass
-
-
-_BESIDE_WEIGHTS = (
-    *("argparse.Namespace", "pathlib.PosixPath", "pathlib.WindowsPath", "numpy.dtype", "numpy.ndarray"),
-    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
-)
+TORCHSCRIPT, EXPORTED = "a TorchScript program", "a torch.export program (.pt2)"
+_FROM_ONNX = "Give the PyTorch weights that it was exported from, or convert it with onnx2torch.convert(path)"
+_FROM_KERAS = "Export it to ONNX (model.export(path, format='onnx')), then convert that with onnx2torch.convert(path)"
+_THEN = "and pass the module to mia_eval.audit()."
 
 
 class CarriesCode(InputError):
-    """The file cannot be opened without running code from it."""
+    """The file cannot be opened without running code from it. `content` says what it holds."""
+
+    def __init__(self, path: Path, content: str, cure: str) -> None:
+        super().__init__(f"{path} holds {content}, and opening it could run code.", cure)
+        self.content = content
 
 
 def read_weights(path: Path, what: str) -> Any:
-    """What a torch or safetensors file holds, provided that it is only tensors and plain containers."""
+    """What a torch or safetensors file holds, provided that it is only tensors, containers and known layers."""
     with path.open("rb") as file:
-        start = file.read(64)
+        start = file.read(132)
     cure = f"Give the path of {what}."
-    if not start:
-        raise InputError(f"{path} is empty.", cure)
-    if start.startswith(b"version https://git-lfs"):
-        raise InputError(f"{path} is a Git LFS pointer, not the file itself.", "Fetch it with: git lfs pull")
     if start[8:9] == b"{":
         try:
             return load_file(path)
         except SafetensorError as error:
             raise InputError(f"{path} is damaged or cut short ({gist(error)}).", "Copy it again.") from None
-    if not start.startswith((b"PK", b"\x80")):
-        raise InputError(f"{path} is not a PyTorch or safetensors file.", cure)
+    if start.startswith(b"PK"):
+        _check_archive(path, cure)
+    elif not start.startswith(b"\x80"):
+        raise _other_kind(path, start, cure)
     try:
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if start[:2] == b"PK" else USUAL_NAMES
+        allowed = {name: stand_in(name) for name in sorted(names)}
+        if unknown := [name for name, harmless in allowed.items() if harmless is None]:
+            raise CarriesCode(path, f"a Python object ({some(unknown, 2)})", cure)
         with (
             warnings.catch_warnings(action="ignore"),
-            torch.serialization.safe_globals([(_Ignored, name) for name in _BESIDE_WEIGHTS]),
+            torch.serialization.safe_globals([(harmless, name) for name, harmless in allowed.items()]),
+            path.open("rb") as file,
         ):
-            return torch.load(path, map_location="cpu", weights_only=True)
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except CarriesCode:
+        raise
     except Exception as error:  # a damaged pickle can raise anything
-        named = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
-        if named or "TorchScript" in str(error):
-            content = f"a Python object ({named[1]})" if named else "a TorchScript program"
-            raise CarriesCode(f"{path} holds {content}, and opening it could run code.", cure) from None
-        raise InputError(f"{path} is damaged, cut short or not a PyTorch file.", cure) from None
+        refusal = str(error) if isinstance(error, pickle.UnpicklingError) else ""
+        if named := re.search(r"GLOBAL (\S+)", refusal):
+            raise CarriesCode(path, f"a Python object ({named[1]})", cure) from None
+        if re.search(r"Unsupported operand (149|66|67)\b", refusal):  # a frame, or bytes
+            raise CarriesCode(path, "a pickle in a newer protocol than torch.save's default", cure) from None
+        raise InputError(f"{path} is damaged, or was not written by torch.save.", cure) from None
+
+
+def _check_archive(path: Path, cure: str) -> None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {name.partition("/")[2] or name for name in archive.namelist()}
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):
+        raise InputError(f"{path} is cut short or damaged: its archive has no whole index.", "Copy it again.") from None
+    if "constants.pkl" in members:
+        raise CarriesCode(path, TORCHSCRIPT, cure)
+    if members & {"models/model.json", "serialized_exported_program.json"}:
+        raise CarriesCode(path, EXPORTED, cure)
+    if "model.weights.h5" in members:
+        raise InputError(f"{path} is a Keras model, which is not read.", f"{_FROM_KERAS} {_THEN}")
+    if "data.pkl" not in members:
+        raise InputError(f"{path} is a zip of other files ({some(sorted(members))}), not a PyTorch file.", cure)
+
+
+def _other_kind(path: Path, start: bytes, cure: str) -> InputError:
+    if not start:
+        return InputError(f"{path} is empty.", cure)
+    if start.startswith(b"version https://git-lfs"):
+        return InputError(f"{path} is a Git LFS pointer, not the file itself.", "Fetch it with: git lfs pull")
+    if start.startswith(b"\x89HDF") or start[4:8] == b"TFL3" or path.suffix.lower() in (".pb", ".keras"):
+        return InputError(f"{path} is a Keras or TensorFlow model, which is not read.", f"{_FROM_KERAS} {_THEN}")
+    if path.suffix.lower() == ".onnx" or re.match(rb"\x08[\x03-\x1f][\x12\x3a]", start):
+        return InputError(f"{path} is an ONNX model, which has no gradients to attack.", f"{_FROM_ONNX} {_THEN}")
+    if start[128:] == b"DICM":
+        return InputError(f"{path} is a DICOM image, not a model.", cure)
+    if start.lstrip()[:14].lower().startswith((b"<!doctype html", b"<html")):
+        return InputError(f"{path} is a web page, as a failed download leaves.", "Download the file again.")
+    return InputError(f"{path} is not a PyTorch or safetensors file.", cure)
 
 
 def tensors_sha256(tensors: Mapping[str, Tensor]) -> str:

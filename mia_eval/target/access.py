@@ -72,7 +72,7 @@ class TargetView(_View):
     def __init__(self, target: Target, access: Set[Access], defend: Callable[[Tensor], Tensor] | None = None) -> None:
         super().__init__(access, target.batch)
         self.classes = target.classes
-        self.size = target.original.preprocessing.size
+        self.size = target.original.preprocessing.side
         self.has_features = target.tuned.fast.tap is not None
         self._target = target
         self._defend = defend
@@ -133,7 +133,7 @@ class ClientView(_View):
 
     def __init__(self, client: Client, access: Set[Access], defend: Callable[[Tensor], Tensor] | None = None) -> None:
         super().__init__(access, client.batch)
-        self.size = client.original.preprocessing.size
+        self.size = client.original.preprocessing.side
         self._client = client
         self._defend = defend
 

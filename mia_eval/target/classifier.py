@@ -1,17 +1,16 @@
 """The differentiable wrapper that takes images in [0, 1] to a network's outputs, or to any module's."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mia_eval.data.pixels import resize
+from mia_eval.data.pixels import Size, height_and_width, resize
+from mia_eval.networks.heads import main_output
+from mia_eval.profile.schema import Channels, Outputs
 from mia_eval.support.errors import InputError
-
-Channels = Literal["rgb", "bgr", "grey"]
 
 _LUMA = (0.299, 0.587, 0.114)  # as Pillow and OpenCV make an image grey
 
@@ -23,17 +22,22 @@ class Preprocessing:
     `mean` and `std` follow the order of `channels`. A grey model takes the first of each.
     """
 
-    size: int
+    size: Size
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
     crop: float | None = None
     channels: Channels = "rgb"
 
+    @property
+    def side(self) -> int:
+        return max(height_and_width(self.size))
+
     def __str__(self) -> str:
         mean, std = ("/".join(f"{value:.3g}" for value in values) for values in (self.mean, self.std))
         crop = f", central crop {self.crop:g}" if self.crop else ""
         channels = "" if self.channels == "rgb" else f", {self.channels}"
-        return f"{self.size} pixels{crop}{channels}, mean {mean}, std {std}"
+        size = self.size if isinstance(self.size, int) else "×".join(map(str, self.size))
+        return f"{size} pixels{crop}{channels}, mean {mean}, std {std}"
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,10 @@ class _Reached(BaseException):
 
 @dataclass(frozen=True)
 class Classifier:
-    """A frozen network behind its preprocessing. With a `tap`, it stops at that module's first output."""
+    """A frozen network behind its preprocessing. With a `tap`, it stops at that module's first output.
+
+    A binary model's one logit is given as two. `squashed` says that a sigmoid ends the network, and is undone.
+    """
 
     network: nn.Module
     preprocessing: Preprocessing
@@ -62,6 +69,8 @@ class Classifier:
     bridge: Bridge | None = None
     dtype: torch.dtype = torch.float32
     layout: torch.memory_format = torch.contiguous_format
+    outputs: Outputs = "classes"
+    squashed: bool = False
 
     def __call__(self, images: Tensor) -> Tensor:
         return self.read(images)[1]
@@ -78,6 +87,18 @@ class Classifier:
 
     def read(self, images: Tensor) -> tuple[tuple[Any, ...], Tensor]:
         """The tapped module's inputs, and its output in float32."""
+        inputs, output = self._run(images)
+        if self.squashed and self.tap is None:
+            output = output.logit(1e-7)
+        if output.shape[1:] == (1,):
+            output = torch.cat([-output, output], dim=1) / 2
+        return inputs, output
+
+    def served(self, images: Tensor) -> Tensor:
+        """The output as the network gives it."""
+        return self._run(images)[1]
+
+    def _run(self, images: Tensor) -> tuple[tuple[Any, ...], Tensor]:
         inputs = self.normalise(images).to(self.dtype, memory_format=self.layout)
         with ExitStack() as hooks:
             if self.bridge:
@@ -87,24 +108,11 @@ class Classifier:
             try:
                 output = self.network(inputs)
             except _Reached as reached:
-                return reached.inputs, _tensor(reached.output, f"The module '{self.tap}'", "Name another module.")
+                return reached.inputs, _sent(reached.output, str(self.tap))
         if self.tap is not None:
             raise InputError(f"The module '{self.tap}' never runs.", "Name one that does: see mia-eval inspect.")
-        return (), _tensor(
-            self._logits_among(output), "The model", "Wrap it in a module that returns the logits alone."
-        )
-
-    def _logits_among(self, output: Any) -> Any:
-        """Some models return (features, logits) and others the reverse, so the order is never what decides."""
-        if isinstance(output, Mapping) and "logits" in output:
-            return output["logits"]
-        if not isinstance(output, Mapping | tuple | list):
-            return output
-        parts = output.values() if isinstance(output, Mapping) else output
-        tables = [part for part in parts if isinstance(part, Tensor) and part.dim() == 2]
-        inputs = {layer.in_features for layer in self.network.modules() if isinstance(layer, nn.Linear)}
-        ends = tables if len(tables) == 1 else [table for table in tables if table.shape[1] not in inputs]
-        return ends[0] if len(ends) == 1 else output
+        output = main_output(self.network, output).float()
+        return (), output.reshape(len(output), -1) if output.dim() == 1 or output.shape[2:] == (1, 1) else output
 
     def _bridged(self, bridge: Bridge, inputs: Tensor) -> torch.utils.hooks.RemovableHandle:
         def straight_through(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -117,16 +125,24 @@ class Classifier:
 
 def shaped_like(images: Tensor, other: Tensor) -> Tensor:
     """The images as a first layer would get them, resized or flattened."""
-    return (resize(images, other.shape[-1]) if other.dim() == 4 else images).reshape(other.shape)
+    return (resize(images, (other.shape[-2], other.shape[-1])) if other.dim() == 4 else images).reshape(other.shape)
 
 
 def _stop(_: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
     raise _Reached(inputs, output)
 
 
-def _tensor(output: Any, giver: str, cure: str) -> Tensor:
-    if not isinstance(output, Tensor):
-        raise InputError(f"{giver} returns a {type(output).__name__}, not a tensor.", cure)
+def first_tensor(output: Any) -> Any:
+    """The blocks of transformers wrap their one tensor in a tuple or a dict."""
+    if isinstance(output, tuple | list | dict):
+        parts = [part for part in (output.values() if isinstance(output, dict) else output) if part is not None]
+        return parts[0] if len(parts) == 1 else output
+    return output
+
+
+def _sent(output: Any, tap: str) -> Tensor:
+    if not isinstance(output := first_tensor(output), Tensor):
+        raise InputError(f"The module '{tap}' returns a {type(output).__name__}, not a tensor.", "Name another module.")
     return output.float()
 
 

@@ -1,19 +1,22 @@
-"""Choosing the preprocessing and the class order by measured accuracy."""
+"""Choosing the architecture, the preprocessing and the class order by measured accuracy."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cached_property
 from itertools import product
 
 import numpy as np
 import torch
 from scipy.stats import binom
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import functional as F
 
+from mia_eval.data.pixels import Size
 from mia_eval.data.sets import ImageSet, Photo, load_photos
+from mia_eval.profile.schema import Channels, ModelOptions
+from mia_eval.support.batches import in_batches, map_batches
 from mia_eval.support.console import progress
-from mia_eval.target.classifier import Channels, Classifier, Preprocessing, log_probabilities
+from mia_eval.target.classifier import Classifier, Preprocessing, log_probabilities
 from mia_eval.target.layers import batchnorm_mismatch
 
 Triple = tuple[float, float, float]
@@ -26,18 +29,23 @@ NORMALISATIONS: tuple[tuple[Triple, Triple], ...] = (
     ((0.0, 0.0, 0.0), (1 / 255, 1 / 255, 1 / 255)),
 )
 _FIRST_ROUND, _FINALISTS, _FINAL_ROUND = 16, 6, 96
+_AS_GOOD = 0.97
 _MOST_FOR_ACCURACY = 1000
 _PIXELS_A_BATCH = 1 << 19
 
 
 @dataclass(frozen=True)
 class Trial:
-    preprocessing: Preprocessing
+    classifier: Classifier
     class_names: Sequence[str]
     correct: int
     total: int
     loss: float
     chance: float  # the accuracy of the same predictions, dealt out at random
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self.classifier.preprocessing
 
     @property
     def accuracy(self) -> float:
@@ -53,111 +61,157 @@ class Trial:
         return self.lift >= 0.1 and binom.sf(self.correct - 1, self.total, self.chance) < 0.01
 
 
-def class_orders(names: Iterable[str]) -> list[list[str]]:
-    """The usual ways to number class folders: 1, 10, 2 as torchvision does, then 1, 2, 10, then ignoring case."""
+class Quiz:
+    """Labelled images to try classifiers on, under each of several class orders.
 
-    def numerically(name: str) -> list[str | int]:
-        return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
+    An embedder has no classes, so it gets two photographs of each person, and must find each one's partner.
+    """
 
-    plain = sorted(names)
-    orders = dict.fromkeys(map(tuple, (plain, sorted(plain, key=numerically), sorted(plain, key=str.casefold))))
-    return [list(order) for order in orders]
+    def __init__(self, images: ImageSet, orders: Sequence[Sequence[str]], device: torch.device) -> None:
+        self.images, self.device = images, device
+        self._orders = [(order, {name: at for at, name in enumerate(order)}) for order in orders]
+        self._pixels: dict[tuple[int, Size, float | None], Tensor] = {}
 
+    @cached_property
+    def _photos(self) -> list[Photo]:
+        rng = np.random.default_rng(0)
+        if self._orders:
+            return [self.images.photos[at] for at in rng.permutation(len(self.images.photos))[:_MOST_FOR_ACCURACY]]
+        groups = [group for group in self.images.classes.values() if len(group) > 1]
+        chosen = rng.permutation(len(groups))[: _MOST_FOR_ACCURACY // 2]
+        return [groups[at][one] for at in chosen for one in rng.permutation(len(groups[at]))[:2]]
 
-def detect(
-    network: nn.Module,
-    candidates: Sequence[Preprocessing],
-    orders: Sequence[Sequence[str]],
-    images: ImageSet,
-    device: torch.device,
-    *,
-    try_bgr: bool = False,
-) -> Trial | None:
-    """The most accurate candidate, or None if the network runs with none of them."""
-    photos = _spread(images, _FINAL_ROUND)
-    pixels = cache(lambda count, size, crop: load_photos(photos[:count], size, crop).to(device) / 255)
+    def measure(self, classifier: Classifier) -> Trial:
+        photos, preprocessing = self._photos, classifier.preprocessing
+        parts = []
+        with progress("Measuring accuracy", len(photos)) as advance:
+            for batch in in_batches(lambda part: photos[part], len(photos), 128):
+                pixels = load_photos(batch, preprocessing.size, preprocessing.crop)
+                parts.append(_outputs(classifier, pixels.to(self.device) / 255))
+                advance(len(batch))
+        return self._mark(classifier, torch.cat(parts))
 
-    def attempt(preprocessing: Preprocessing, count: int) -> Trial:
-        batch = pixels(count, preprocessing.size, preprocessing.crop)
-        scores = _scores(Classifier(network, preprocessing), batch)
-        trials = [_trial(preprocessing, order, scores, photos[:count]) for order in orders]
-        return max(trials, key=lambda trial: (trial.correct, -trial.loss))
-
-    trials: list[Trial] = []
-    with progress("Finding the preprocessing", len(candidates) + _FINALISTS) as advance:
-        for size in sorted({candidate.size for candidate in candidates}):
-            best = max(trials, key=lambda trial: trial.correct, default=None)
-            lately = [trial.accuracy for trial in trials if trial.preprocessing.size == trials[-1].preprocessing.size]
-            if best and best.accuracy > 0.9 and max(lately) < 0.5:
-                break  # well past the peak, and larger sizes cost the most
-            for candidate in (candidate for candidate in candidates if candidate.size == size):
-                if takes(network, candidate, device):
-                    trials.append(attempt(candidate, _FIRST_ROUND))
-                advance(1)
+    def detect(self, classifier: Classifier, options: ModelOptions) -> Trial | None:
+        """The most accurate preprocessing that agrees with the options, or None if the network runs with none."""
+        tried = usual_preprocessings(options, self.images, classifier.preprocessing.channels)
+        trials: list[Trial] = []
+        with progress("Finding the preprocessing", len(tried)) as advance:
+            for size in dict.fromkeys(one.size for one in tried):
+                best = max(trials, key=lambda trial: trial.correct, default=None)
+                lately = [one.lift for one in trials if one.preprocessing.size == trials[-1].preprocessing.size]
+                if best and best.lift > 0.9 and max(lately) < 0.5 and size in SIZES:
+                    continue  # well past the peak, and larger sizes cost the most
+                alike = [replace(classifier, preprocessing=one) for one in tried if one.size == size]
+                if takes(alike[0], self.device):
+                    trials += [self._attempt(one, _FIRST_ROUND) for one in alike]
+                advance(len(alike))
         leaders = sorted(trials, key=lambda trial: (-trial.correct, trial.loss))[:_FINALISTS]
         leaders = [trial for trial in leaders if trial.lift > 0.15] or leaders[:1]
-        finalists = [trial.preprocessing for trial in leaders]
-        if try_bgr:  # swapped channels cost too little accuracy to upset the first round
-            finalists += [replace(one, channels="bgr") for one in finalists[:3] if one.channels == "rgb"]
-        finals = [attempt(preprocessing, _FINAL_ROUND) for preprocessing in finalists]
-    if not finals:
-        return None
+        finals = [self._attempt(trial.classifier, _FINAL_ROUND) for trial in leaders]
+        if not finals:
+            return None
+        if options.channels is None:  # swapped channels cost too little accuracy to upset the first round
+            swapped = (self._varied(one, channels="bgr") for one in finals[:3] if one.preprocessing.channels == "rgb")
+            finals += [trial for trial in swapped if trial.beats_chance]
+        best = self.best(finals)
+        return best if options.mean or options.std else self._or_own_statistics(best)
 
-    # On its training images a model is often right under several candidates. Its stored statistics know better.
-    def oddness(trial: Trial) -> float:
-        batch = pixels(_FINAL_ROUND, trial.preprocessing.size, trial.preprocessing.crop)[:32]
-        return batchnorm_mismatch(Classifier(network, trial.preprocessing), batch) or trial.loss
+    def best(self, trials: Sequence[Trial]) -> Trial:
+        """On its training images a model is often right in several ways. Its stored statistics know better."""
+        most = max(trial.lift for trial in trials)
+        tied = [trial for trial in trials if trial.lift >= min(most, _AS_GOOD * most)]
+        if len(tied) > 1:
+            oddness = [self._oddness(trial) for trial in tied]
+            tied = [trial for trial, odd in zip(tied, oddness, strict=True) if odd <= 1.0001 * min(oddness)]
+        return max(tied, key=lambda trial: (trial.correct, -trial.loss))
 
-    most = max(trial.correct for trial in finals)
-    tied = [trial for trial in finals if trial.correct >= 0.97 * most]
-    return min(tied, key=oddness) if len(tied) > 1 else tied[0]
+    def _or_own_statistics(self, best: Trial) -> Trial:
+        """Many train on their data's own mean and deviation. Ours are estimates, so they must win clearly."""
+        plain = replace(best.classifier, preprocessing=replace(best.preprocessing, mean=(0,) * 3, std=(1,) * 3))
+        pixels = plain.normalise(self._batch(best.preprocessing, _FINAL_ROUND)).expand(-1, 3, -1, -1)
+        std, mean = (tuple(round(one, 3) for one in part.tolist()) for part in torch.std_mean(pixels, (0, 2, 3)))
+        if min(std) == 0:
+            return best
+        own = self._varied(best, mean=mean, std=std)
+        closer = own.lift >= _AS_GOOD * best.lift and self._oddness(own) < 0.7 * self._oddness(best)
+        return own if own.beats_chance and (closer or own.lift > best.lift + 0.05) else best
+
+    def _varied(self, trial: Trial, **changes: object) -> Trial:
+        preprocessing = replace(trial.preprocessing, **changes)  # type: ignore[arg-type]
+        return self._attempt(replace(trial.classifier, preprocessing=preprocessing), _FINAL_ROUND)
+
+    def _oddness(self, trial: Trial) -> float:
+        return batchnorm_mismatch(trial.classifier, self._batch(trial.preprocessing, _FINAL_ROUND)[:32]) or 0.0
+
+    def _batch(self, preprocessing: Preprocessing, count: int) -> Tensor:
+        key = (count, preprocessing.size, preprocessing.crop)
+        if key not in self._pixels:
+            self._pixels[key] = load_photos(self._photos[:count], *key[1:])
+        return self._pixels[key].to(self.device) / 255
+
+    def _attempt(self, classifier: Classifier, count: int) -> Trial:
+        return self._mark(classifier, _outputs(classifier, self._batch(classifier.preprocessing, count)))
+
+    def _mark(self, classifier: Classifier, outputs: Tensor) -> Trial:
+        if not self._orders:
+            likeness = 16 * F.normalize(outputs) @ F.normalize(outputs).T
+            scores = likeness.fill_diagonal_(-torch.inf).log_softmax(1)
+            return _one_label(classifier, [], scores, torch.arange(len(outputs)) ^ 1)
+        photos, trials = self._photos[: len(outputs)], []
+        for order, index in self._orders:
+            if self.images.tags:
+                truth = torch.tensor([[name in photo.tags for name in order] for photo in photos])
+                trials.append(_many_labels(classifier, order, outputs, truth))
+            else:
+                labels = torch.tensor([index[photo.label] for photo in photos])
+                trials.append(_one_label(classifier, order, log_probabilities(outputs), labels))
+        return max(trials, key=lambda trial: (trial.correct, -trial.loss))
 
 
-def usual_candidates(
-    sizes: Sequence[int], mean: Triple | None, std: Triple | None, crops: Sequence[float | None], channels: Channels
-) -> list[Preprocessing]:
-    normalisations = dict.fromkeys((mean or usual[0], std or usual[1]) for usual in NORMALISATIONS)
+def usual_preprocessings(options: ModelOptions, images: ImageSet, channels: Channels) -> list[Preprocessing]:
+    """Those that agree with what is known, from the smallest."""
+    height, width = images.photos[0].shape
+    sizes = [options.size] if options.size else sorted({*SIZES, *own_size(images)}, key=lambda one: np.max(one))
+    crops = [options.crop] if options.crop or width == height or (options.size and options.mean) else [None, 1.0]
+    pairs = dict.fromkeys((options.mean or mean, options.std or std) for mean, std in NORMALISATIONS)
     return [
-        Preprocessing(size, pair[0], pair[1], crop, channels)
-        for size, pair, crop in product(sizes, normalisations, crops)
+        Preprocessing(size, mean, std, crop, channels)
+        for size, (mean, std), crop in product(sizes, pairs, crops)
+        if isinstance(size, int) or crop is None
     ]
 
 
-def takes(network: nn.Module, preprocessing: Preprocessing, device: torch.device) -> bool:
+def own_size(images: ImageSet | None) -> Iterable[Size]:
+    height, width = images.photos[0].shape if images else (0, 0)
+    return (
+        [height if height == width else (height, width)] if 8 <= min(height, width) <= max(height, width) <= 512 else []
+    )
+
+
+def takes(classifier: Classifier, device: torch.device) -> bool:
     """Whether the network runs at this size."""
     try:
-        _scores(Classifier(network, preprocessing), torch.zeros(1, 3, 8, 8, device=device))
-    except (RuntimeError, AssertionError, ValueError):
+        _outputs(classifier, torch.zeros(2, 3, 8, 8, device=device))
+    except (RuntimeError, AssertionError, ValueError, torch.jit.Error):
         return False
     return True
 
 
-def measure(classifier: Classifier, class_names: Sequence[str], images: ImageSet, device: torch.device) -> Trial:
-    preprocessing = classifier.preprocessing
-    photos = _spread(images, _MOST_FOR_ACCURACY)
-    scores = []
-    with progress("Measuring accuracy", len(photos)) as advance:
-        for start in range(0, len(photos), 128):
-            batch = load_photos(photos[start : start + 128], preprocessing.size, preprocessing.crop)
-            scores.append(_scores(classifier, batch.to(device) / 255))
-            advance(len(batch))
-    return _trial(preprocessing, class_names, torch.cat(scores), photos)
-
-
-def _spread(images: ImageSet, count: int) -> list[Photo]:
-    return [images.photos[index] for index in np.random.default_rng(0).permutation(len(images.photos))[:count]]
-
-
 @torch.no_grad()
-def _scores(classifier: Classifier, images: Tensor) -> Tensor:
-    batch = max(1, _PIXELS_A_BATCH // classifier.preprocessing.size**2)
-    return log_probabilities(torch.cat([classifier(part) for part in images.split(batch)])).cpu()
+def _outputs(classifier: Classifier, images: Tensor) -> Tensor:
+    batch = max(1, _PIXELS_A_BATCH // classifier.preprocessing.side**2)
+    return map_batches(lambda part: classifier(part).cpu(), images, batch)
 
 
-def _trial(preprocessing: Preprocessing, order: Sequence[str], scores: Tensor, photos: Sequence[Photo]) -> Trial:
-    index = {name: position for position, name in enumerate(order)}
-    labels = torch.tensor([index[photo.label] for photo in photos])
+def _one_label(classifier: Classifier, order: Sequence[str], scores: Tensor, labels: Tensor) -> Trial:
     loss = -scores[torch.arange(len(labels)), labels].nan_to_num(-1e9).mean()
     predicted = scores.argmax(1)
     chance = (predicted[:, None] == labels).float().mean()
-    return Trial(preprocessing, order, int((predicted == labels).sum()), len(labels), float(loss), float(chance))
+    return Trial(classifier, order, int((predicted == labels).sum()), len(labels), float(loss), float(chance))
+
+
+def _many_labels(classifier: Classifier, order: Sequence[str], logits: Tensor, truth: Tensor) -> Trial:
+    said, true = (logits > 0).float().mean(0), truth.float().mean(0)
+    chance = (said * true + (1 - said) * (1 - true)).mean()
+    loss = F.binary_cross_entropy_with_logits(logits.nan_to_num(), truth.float())
+    return Trial(classifier, order, int(((logits > 0) == truth).sum()), truth.numel(), float(loss), float(chance))

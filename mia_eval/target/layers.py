@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
+from mia_eval.support.batches import map_batches
 from mia_eval.support.errors import InputError, suggest
-from mia_eval.target.classifier import Classifier
+from mia_eval.target.classifier import Classifier, first_tensor
 
 _AUTO_SPLITS = 4
 
@@ -28,7 +30,7 @@ def run_layers(classifier: Classifier, images: Tensor) -> list[Layer]:
     layers: dict[str, Layer] = {}
 
     def record(name: str, module: nn.Module, _: Any, output: Any) -> None:
-        if isinstance(output, Tensor) and output.dim() > 1 and len(output) == len(images):
+        if isinstance(output := first_tensor(output), Tensor) and output.dim() > 1 and len(output) == len(images):
             own, inner = (next(module.parameters(recurse), None) is not None for recurse in (False, True))
             layers.setdefault(name, Layer(name, tuple(output.shape[1:]), own, inner))
 
@@ -69,7 +71,10 @@ def in_depth_order(splits: Sequence[str], layers: Sequence[Layer]) -> list[str]:
 def is_whole_cut(classifier: Classifier, split: str, images: Tensor) -> bool:
     """Whether all that reaches the output passes through this module, with no skip connection around it."""
     module = classifier.network.get_submodule(split)
-    with module.register_forward_hook(lambda _, __, output: output.detach()), torch.enable_grad():
+    with (
+        module.register_forward_hook(lambda _, __, output: tree_map_only(Tensor, Tensor.detach, output)),
+        torch.enable_grad(),
+    ):
         return not classifier(images.clone().requires_grad_()).requires_grad
 
 
@@ -87,5 +92,5 @@ def batchnorm_mismatch(classifier: Classifier, images: Tensor) -> float | None:
         for module in classifier.network.modules():
             if isinstance(module, nn.BatchNorm2d) and module.running_var is not None:
                 hooks.enter_context(module.register_forward_pre_hook(compare))
-        classifier(images)
+        map_batches(classifier, images, len(images))
     return float(torch.stack(divergences).mean()) if divergences else None

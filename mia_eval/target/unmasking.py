@@ -38,7 +38,8 @@ def unmask(classifier: Classifier, probe: Tensor) -> Unmasked:
     findings = []
     with torch.no_grad():
         outputs = served = classifier(probe)
-        heads = [classifier.at(layer.name) for layer in reversed(weighted) if layer.shape == served.shape[1:]]
+        shape = (1,) if classifier.outputs == "binary" else served.shape[1:]
+        heads = [classifier.at(layer.name) for layer in reversed(weighted) if layer.shape == shape]
         if head := next((head for head in heads if _tracks(head(probe), served)), None):
             classifier, outputs = head, head(probe)
             if not torch.allclose(outputs, served, rtol=1e-4, atol=1e-6):

@@ -8,15 +8,16 @@ from torch import nn
 from mia_eval.contracts.defenses import Defense
 from mia_eval.contracts.registry import create
 from mia_eval.data.sets import ImageSet, Photo, load_photos
+from mia_eval.networks.catalogue import build, last_layer
+from mia_eval.networks.checkpoint import ModelCard, read_checkpoint, save_checkpoint
+from mia_eval.networks.matching import candidates
 from mia_eval.profile.overrides import Overrides, apply_overrides, parse_overrides
-from mia_eval.profile.schema import Choice, Mean, Size, Std
+from mia_eval.profile.schema import Choice, Mean, ModelOptions, Size, Std
 from mia_eval.support.errors import InputError, some
 from mia_eval.support.files import StrPath, existing_file, new_file
 from mia_eval.support.host import Host
-from mia_eval.target.architectures import build, head_name, load_network
-from mia_eval.target.checkpoint import ModelCard, read_checkpoint, save_checkpoint
 from mia_eval.target.classifier import Classifier, Preprocessing
-from mia_eval.target.detection import measure, takes
+from mia_eval.target.detection import Quiz, takes
 from mia_eval.training.loop import Examples, Recipe, fit
 
 
@@ -34,7 +35,7 @@ def train(
     out: StrPath,
     *,
     arch: str = "resnet18",
-    size: int = 64,
+    size: int | str | tuple[int, int] = 64,
     defense: str | Mapping[str, object] | None = None,
     holdout: StrPath | None = None,
     public: StrPath | None = None,
@@ -42,7 +43,7 @@ def train(
     seed: int = 0,
     device: str | None = None,
 ) -> ModelCard:
-    """Train a torchvision classifier on one folder a class, and save it with its preprocessing and class names."""
+    """Train a torchvision or timm classifier on one folder a class, and save it with its preprocessing and class names."""
     given = {"arch": arch, "size": size, "defense": defense, "seed": seed}
     job = Job.parse(apply_overrides(given, parse_overrides(set)), "train")
     plugin = create(Defense, job.defense, "defense") if job.defense else None
@@ -52,6 +53,8 @@ def train(
     unseen = ImageSet.open(holdout, labelled=True) if holdout else None
     strangers = ImageSet.open(public, labelled=False) if public else None
     names = sorted(images.classes)
+    if images.tags:
+        raise InputError(f"{data} gives an image several labels.", "train takes one label an image.")
     if len(names) < 2:
         raise InputError(f"{data} has one class folder.", "A classifier needs two or more.")
     if unseen and (extra := [name for name in unseen.classes if name not in images.classes]):
@@ -79,7 +82,7 @@ def train(
         class_names=names,
         defense=plugin.spec() if plugin else None,
         recipe=job.model_dump(mode="json", include={*Recipe.model_fields}),
-        accuracy=measure(classifier, names, unseen, host.device).accuracy if unseen else None,
+        accuracy=Quiz(unseen, [names], host.device).measure(classifier).accuracy if unseen else None,
     )
     save_checkpoint(path, classifier.network, card)
     return card
@@ -89,7 +92,7 @@ def new_classifier(arch: str, classes: int, preprocessing: Preprocessing, seed: 
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         network = build(arch, classes, preprocessing.size).eval()
-    if not takes(network, preprocessing, torch.device("cpu")):
+    if not takes(Classifier(network, preprocessing), torch.device("cpu")):
         raise InputError(f"{arch} cannot take images of {preprocessing.size} pixels.", "Try --size 224.")
     return Classifier(network, preprocessing)
 
@@ -97,14 +100,20 @@ def new_classifier(arch: str, classes: int, preprocessing: Preprocessing, seed: 
 def examples_of(photos: Sequence[Photo], names: Sequence[str], preprocessing: Preprocessing) -> Examples:
     index = {name: position for position, name in enumerate(names)}
     labels = torch.tensor([index[photo.label] for photo in photos])
-    return Examples(load_photos(photos, preprocessing.size, preprocessing.crop), labels)
+    return Examples(load_photos(photos, preprocessing.side, preprocessing.crop), labels)
 
 
 def _start_from(network: nn.Module, file: str, arch: str) -> None:
     """Take every weight but the head's from another model of this architecture."""
     weights = read_checkpoint(existing_file(file, "the weights to start from")).contents
-    assert isinstance(weights, dict)
-    start = load_network(weights, file, arch)[1].state_dict()
-    head = f"{head_name(weights)}."
-    start.update({name: tensor for name, tensor in network.state_dict().items() if name.startswith(head)})
-    network.load_state_dict(start)
+    weights = weights if isinstance(weights, dict) else weights.state_dict()
+    start = candidates(weights, file, ModelOptions(arch=arch, activation="relu"))[0].network.state_dict()
+    state, head = network.state_dict(), f"{last_layer(network)}."
+    if odd := [
+        name
+        for name in state
+        if not name.startswith(head) and start.get(name, torch.empty(0)).shape != state[name].shape
+    ]:
+        raise InputError(f"{file} differs from {arch} in {some(odd)}.", "Give weights made for this size, in colour.")
+    state.update({name: start[name] for name in state if not name.startswith(head)})
+    network.load_state_dict(state)

@@ -4,6 +4,7 @@ import math
 import time
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -13,10 +14,12 @@ from mia_eval.contracts.defenses import Batch, Defense, Training
 from mia_eval.data.sets import ImageSet
 from mia_eval.search.streams import Streams
 from mia_eval.search.views import random_views
+from mia_eval.support.batches import in_batches
 from mia_eval.support.console import progress
 from mia_eval.support.errors import InputError
 from mia_eval.support.host import Host
 from mia_eval.support.options import Options
+from mia_eval.support.rehearsal import rehearsed
 from mia_eval.target.classifier import Classifier
 from mia_eval.target.rewrites import channels_last
 
@@ -67,21 +70,25 @@ def fit(
 
     step = (defense or Defense()).training_step(Training(network, forward, optimiser, public))
     rng = Streams.keyed([("training", recipe.seed, index) for index in range(count)], device)
+
+    def learn(rows: Tensor, done: float, part: slice) -> Tensor:
+        images = examples.images[rows[part]].to(device) / 255
+        if recipe.augment:
+            images = random_views(images, rng[rows[part]], scale=(0.8, 1.0), ratio=(0.9, 1.1), flip=0.5, degrees=5)
+        return step(Batch(images, examples.labels[rows[part]].to(device), done))
+
     batches = max(1, min(round(count / recipe.batch), count // 2))  # even batches: BatchNorm cannot train on one image
     steps, started = recipe.epochs * batches, time.monotonic()
     with progress(name, steps) as advance, torch.random.fork_rng():
         torch.manual_seed(recipe.seed)
         order = (rows for _ in range(recipe.epochs) for rows in torch.randperm(count).tensor_split(batches))
-        for index, rows in enumerate(order):
+        for index, rows in rehearsed(enumerate(order)):
             done = index / steps if index < 10 else max(index / steps, (time.monotonic() - started) / seconds)
             if done >= 1:
                 break
             for group in optimiser.param_groups:
                 group["lr"] = recipe.learning_rate * _one_cycle(done)
-            images = examples.images[rows].to(device) / 255
-            if recipe.augment:
-                images = random_views(images, rng[rows], scale=(0.8, 1.0), ratio=(0.9, 1.1), flip=0.5, degrees=5)
-            loss = step(Batch(images, examples.labels[rows].to(device), done))
+            *_, loss = in_batches(partial(learn, rows, done), len(rows), len(rows))  # in halves, if memory runs out
             if (index + 1) % batches == 0 and not loss.isfinite():
                 raise InputError("Training diverged: the loss is no longer finite.", "Try --set learning_rate=0.005.")
             advance(1)

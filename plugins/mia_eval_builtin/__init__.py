@@ -14,6 +14,7 @@ from mia_eval_builtin.judges.dlib import Dlib
 from mia_eval_builtin.judges.facenet import FaceNet
 from mia_eval_builtin.judges.inception import Inception
 from mia_eval_builtin.priors.linear import Linear
+from mia_eval_builtin.priors.spectrum import Spectrum
 from mia_eval_builtin.priors.stylegan2 import StyleGAN2
 from mia_eval_builtin.smoothers.paa import PAA
 from mia_eval_builtin.smoothers.taa import TAA
@@ -23,7 +24,7 @@ from mia_eval_builtin.smoothers.taa import TAA
 def mia_eval_plugins() -> list[type[Plugin]]:
     return [
         *(Posterior, LookAlike, PPA, Mirror, RMLE, GLASS),
-        *(Linear, StyleGAN2),
+        *(Linear, Spectrum, StyleGAN2),
         *(PAA, TAA),
         NegativeSmoothing,
         *(FaceNet, Dlib, DINOv2, EvaluationModel, Inception),

@@ -17,4 +17,4 @@ class EvaluationModel(JudgePlugin):
 
     def load(self, context: JudgeContext) -> Judge:
         model, weights = context.second_model(self.weights, self.arch, self.epochs)
-        return Judge(lambda images: model.read(images)[0][0].flatten(1), model.preprocessing.size, weights, model)
+        return Judge(lambda images: model.read(images)[0][0].flatten(1), model.preprocessing.side, weights, model)

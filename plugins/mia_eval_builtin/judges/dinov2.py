@@ -10,7 +10,7 @@ from mia_eval.sdk import InputError, Judge, JudgeContext, JudgePlugin, Tensors, 
 _REPOSITORY = "facebook/dinov2-small"
 _LICENCE = "Apache-2.0"
 _WHAT = f"model.safetensors from {_REPOSITORY}"
-_SIZE, _PATCH = 224, 14
+_PATCH = 14
 _TIMM_NAMES = (
     (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
     (r"^embeddings\.position_embeddings", "pos_embed"),
@@ -29,6 +29,7 @@ class DINOv2(JudgePlugin):
     name = "dinov2"
 
     weights: str | None = Field(None, description=f"A local copy of {_WHAT}. By default it is downloaded.")
+    size: int = Field(224, ge=28, le=518, multiple_of=_PATCH, description="The side at which it looks.")
 
     def load(self, context: JudgeContext) -> Judge:
         path = (
@@ -40,9 +41,9 @@ class DINOv2(JudgePlugin):
 
         stored = read_weights(path, _WHAT)
         with torch.random.fork_rng(devices=[]):
-            network = timm.create_model("vit_small_patch14_dinov2", img_size=_SIZE).eval().requires_grad_(False)
+            network = timm.create_model("vit_small_patch14_dinov2", img_size=self.size).eval().requires_grad_(False)
         try:
-            network.load_state_dict(_for_timm(stored))
+            network.load_state_dict(_for_timm(stored, self.size))
         except (RuntimeError, LookupError, AttributeError):
             raise InputError(f"{path} is not {_WHAT}.", "Give that file, or leave `weights` out.") from None
         network.to(context.host.device)
@@ -53,10 +54,10 @@ class DINOv2(JudgePlugin):
         def embed(images: Tensor) -> Tensor:
             return F.normalize(network((images - mean) / std))
 
-        return Judge(embed, _SIZE, Weights.of(path, _LICENCE, self.weights or _REPOSITORY))
+        return Judge(embed, self.size, Weights.of(path, _LICENCE, self.weights or _REPOSITORY))
 
 
-def _for_timm(stored: Tensors) -> Tensors:
+def _for_timm(stored: Tensors, size: int) -> Tensors:
     weights = {}
     for name, tensor in stored.items():
         if re.search(r"mask_token|\.key\.|\.value\.", name):
@@ -68,5 +69,5 @@ def _for_timm(stored: Tensors) -> Tensors:
         weights[name] = tensor
     summary, patches = weights["pos_embed"].tensor_split([1], dim=1)
     grid = patches.mT.unflatten(2, (round(patches.shape[1] ** 0.5), -1))
-    weights["pos_embed"] = torch.cat([summary, F.interpolate(grid, _SIZE // _PATCH, mode="bicubic").flatten(2).mT], 1)
+    weights["pos_embed"] = torch.cat([summary, F.interpolate(grid, size // _PATCH, mode="bicubic").flatten(2).mT], 1)
     return weights

@@ -42,4 +42,5 @@ class Dlib(JudgePlugin):
             lambda images: network(images.contiguous(memory_format=torch.channels_last)),
             150,
             Weights.of(path, "CC0 1.0"),
+            for_faces=True,
         )

@@ -31,4 +31,5 @@ class FaceNet(JudgePlugin):
         except (RuntimeError, AttributeError):
             raise InputError(f"{path} does not hold {_WHAT}.", f"They are published at {self.url}") from None
         network.to(context.host.device)
-        return Judge(lambda images: network(2 * images - 1), 160, Weights.of(path, _LICENCE, self.weights or self.url))
+        weights = Weights.of(path, _LICENCE, self.weights or self.url)
+        return Judge(lambda images: network(2 * images - 1), 160, weights, for_faces=True)

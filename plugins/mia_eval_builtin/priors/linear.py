@@ -44,7 +44,9 @@ class Linear(PriorPlugin):
 
     name = "linear"
 
-    weights: str = Field("faces", description="A file from `prior fit`, or `faces` for the bundled one.")
+    weights: str = Field(
+        "faces", description="A file from `prior fit`, `faces` for the bundled one, or `public` to fit one to --public."
+    )
     directions: PositiveInt | None = Field(None, description="How many to use (default: all) or to fit (768).")
     mirror: bool = Field(True, description="When fitting, count each image's mirror image too.")
     licence: str = Field("that of the images it was fitted to", description="When fitting, what reports will say.")

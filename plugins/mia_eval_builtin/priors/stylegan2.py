@@ -64,7 +64,7 @@ class StyleGAN2(PriorPlugin):
         return prior
 
     def _check_size(self, resolution: int, host: Host) -> None:
-        if host.device.type == "cpu" and resolution > (self.largest_on_cpu or resolution):
+        if host.device.type == "cpu" and host.purpose != "fetch" and resolution > (self.largest_on_cpu or resolution):
             raise Unavailable(
                 f"A {resolution}-pixel StyleGAN2 would take hours on a CPU.",
                 "Use a GPU, or set the option `largest_on_cpu` to null.",

@@ -1,0 +1,1 @@
+"""From whatever a user saved to the networks that it could be."""
