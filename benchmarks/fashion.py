@@ -43,7 +43,8 @@ def main():
             f"{name}, {each} images a class: {report.model.accuracy:.0%} accurate; {found.grade}, score "
             f"{found.score:.0f}, p = {found.p_value:.4f}; rank-1 {found.rank1:.0%}; SSIM by depth",
             *(f"{split.attacks[0].ssim:.2f}" for split in report.reconstruction.splits),
-            f"; {report.provenance.seconds:.0f} s; failed checks: {[c.name for c in report.checks if c.status == 'failed']}",
+            f"; {report.provenance.seconds:.0f} s; failed checks:",
+            [check.name for check in report.checks if check.status == "failed"],
             flush=True,
         )
 

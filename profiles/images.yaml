@@ -1,11 +1,13 @@
 description: Any other kind of image, with a prior fitted to --public and a generic judge.
 data: {classes_are: categories}
-prior: [{name: linear, weights: public}, spectrum]
+prior: [{name: linear, weights: public, mirror: false}, spectrum]
 judge: {name: dinov2, size: 112}
 precision: auto
 inversion:
   classes: 100
-  attacks: [posterior, look-alike]
+  attacks:
+    - {name: posterior, smoother: {name: taa, samples: 1, flip: 0}}  # a digit or a shoe is not its mirror image
+    - look-alike
 reconstruction:
   splits: auto
   images: 40

@@ -1,3 +1,5 @@
+import re
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ from mia_eval.target.access import Target
 from mia_eval.target.classifier import Classifier, Preprocessing
 
 CPU = torch.device("cpu")
+ROOT = Path(__file__).parents[1]
 REFERENCE = Path(__file__).parent / "reference"
 HALF = (0.5, 0.5, 0.5)
 STATED = {"model.size": 64, "model.mean": 0.5, "model.std": 0.5}
@@ -33,6 +36,12 @@ TINY = {
 
 def audit(model, out, overrides=INVERSION_ONLY, **options):
     return mia_eval.audit(model, out=out, set=overrides, offline=True, **options)
+
+
+def commands(page):
+    """Each command in a page's shell blocks, as a list of words."""
+    blocks = re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    return [shlex.split(line, comments=True) for line in "".join(blocks).replace("\\\n", " ").splitlines()]
 
 
 def refused(result, *words):

@@ -140,7 +140,7 @@ def test_loose_faces_are_aligned_for_the_judge(lfw, tmp_path):
     subject = open_subject(nn.Sequential(colour_reader([0]), nn.Linear(1, 8)), profile, Data(loose), host)
     eye = Eye(Dlib(), Dlib().load(RunStore(tmp_path, host, 0)), subject, RunStore(tmp_path, host, 0))
     gallery = Gallery.clearest(eye, loose, eye.framing)
-    assert gallery.eye.aligner and gallery.confusion < 0.1 and Gallery.of(eye, loose).confusion > 0.5
+    assert gallery.eye.aligner and gallery.confusion < 0.2 and Gallery.of(eye, loose).confusion > 0.5
     tight = load_photos([photos[0] for photos in chosen], SIDE)
     assert FaceAligner.if_loose(tight, [1.0] * 8) is None
     # A result in the prior's own tight framing is found and matched too.

@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.helpers import small_network
+from tests.helpers import ROOT, small_network
 
-ROOT = Path(__file__).parents[1]
 PLACES = {
     "mia_eval": "mia_eval",
     "plugins/mia_eval_builtin": "mia_eval_builtin",

@@ -2,7 +2,6 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,9 +9,7 @@ import torch
 import mia_eval
 from mia_eval.contracts import discovery
 from mia_eval.sdk import Access, Defense, Inversion, InversionAttack, Judge, JudgePlugin, Smoother, Weights
-from tests.helpers import REFERENCE, refused, small_network
-
-ROOT = Path(__file__).parents[1]
+from tests.helpers import REFERENCE, ROOT, commands, refused
 
 
 @pytest.fixture
@@ -51,13 +48,17 @@ def test_every_built_in_conforms():
     }
 
 
-def test_three_commands_take_a_new_plugin_to_its_row_in_a_report(site, tmp_path, cli):
-    torch.save(small_network(4), tmp_path / "model.pt")
-    assert cli("plugins", "new", "my-attack", "--out", tmp_path).status == 0
-    install(tmp_path / "my-attack", site)
+def test_three_commands_take_a_new_plugin_to_its_row_in_a_report(site, orl, orl_model, tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(orl_model, "model.pt")
+    shutil.copytree(orl.test, "train")
+    new, pip, audit, check = commands(ROOT / "docs" / "plugins.md")
+    assert cli(*new[1:]).status == 0
+    install(tmp_path / pip[-1], site)
     discovery.manager.cache_clear()
-    command = ("audit", tmp_path / "model.pt", "--profile", "my-attack", "--out", tmp_path / "run")
-    assert cli(*command, "--set", "inversion.attacks.look-alike.pool=50", "--set", "framing=fixed").status == 0
+    small = ("inversion.attacks.look-alike.pool=50", "framing=fixed", "inversion.classes=4")
+    assert cli(*audit[1:], "--out", "run", *(f"--set={one}" for one in small)).status == 0
+    assert cli(*check[1:]).out.split() == ["passed", "attack", "my-attack"]
 
     report = json.loads((tmp_path / "run" / "report.json").read_text())
     assert (report["inversion"]["attacks"][0]["name"], report["inversion"]["attacks"][0]["queries"]) == (

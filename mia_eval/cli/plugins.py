@@ -4,7 +4,6 @@ import shlex
 from pathlib import Path
 from typing import Annotated
 
-from pydantic_core import to_json
 from typer import Argument, Exit, Option, Typer
 
 import mia_eval
@@ -29,7 +28,7 @@ def list_plugins(json: arguments.Json = False) -> None:
 
 
 @app.command()
-def show(name: Annotated[str, Argument(metavar="NAME")]) -> None:
+def show(name: Annotated[str, Argument(metavar="NAME", help="As `plugins list` gives it.")]) -> None:
     """Describe a plugin and its options."""
     named = [entry for entry in entries() if entry.plugin.name == name]
     if not named:
@@ -43,11 +42,8 @@ def show(name: Annotated[str, Argument(metavar="NAME")]) -> None:
         if access := getattr(plugin, "access", None):
             say(f"\nNeeds: {', '.join(sorted(access))}")
         say("\nOptions:" if plugin.model_fields else "\nIt has no options.")
-        for option, field in plugin.model_fields.items():
-            default = (
-                "(needed)" if field.is_required() else to_json(field.get_default(call_default_factory=True)).decode()
-            )
-            say(f"  {option} = {default}\n      {field.description or ''}".rstrip())
+        for option, default, meaning in plugin.described_options():
+            say(f"  {option} = {default}\n      {meaning}".rstrip())
 
 
 @app.command()

@@ -22,7 +22,7 @@ def list_profiles() -> None:
 
 
 @app.command()
-def show(name: Annotated[str, Argument(metavar="NAME|FILE")]) -> None:
+def show(name: Annotated[str, Argument(metavar="NAME|FILE", help="A profile's name or file.")]) -> None:
     """Print a profile with all that it inherits, as YAML that can be saved and edited."""
     source = ProfileSource.read(name)
     full, small = (source.resolve(on_cpu=on_cpu).model_dump(mode="json") for on_cpu in (False, True))

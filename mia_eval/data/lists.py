@@ -32,12 +32,7 @@ def read_list(path: Path, column: str | None, *, labelled: bool) -> tuple[list[R
     files = next(index for index, cell in enumerate(table[first][1]) if is_image(_as_path(cell)))
     width = max(len(cells) for _, cells in table[first:])
     header = table[first - 1][1] if first else []
-    if (
-        len(header) == width - 1
-        and header
-        and files == 0
-        and _plain(header[0]) not in ("file", "filename", "image", "path")
-    ):
+    if 0 < len(header) == width - 1 and files == 0 and _plain(header[0]) not in ("file", "filename", "image", "path"):
         header = ["", *header]  # CelebA gives its files' column no name
     if len(header) != width:  # there is none, or it is a title or a count
         header = []

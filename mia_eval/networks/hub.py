@@ -115,9 +115,9 @@ def _from_transformers(name: str, config: dict[str, Any], weights: Tensors) -> A
             f"{name} is a '{kind}' model, which is not among the image classifiers of transformers.{own_code}",
             "Build it yourself, and pass the module to mia_eval.audit().",
         )
-    makers = classifiers[known[kind]]
-    makers = makers if isinstance(makers, tuple) else (makers,)
-    maker: Any = next((one for one in makers if one.__name__ in (config.get("architectures") or ())), makers[0])
+    makers: Any = classifiers[known[kind]]
+    makers = list(makers) if type(makers) is tuple else [makers]
+    maker = max(makers, key=lambda one: one.__name__ in (config.get("architectures") or ()))
     settings = {key: value for key, value in _harmless(config).items() if key not in ("dtype", "torch_dtype")}
     logging = transformers.utils.logging
     logging.disable_progress_bar()

@@ -43,7 +43,7 @@ def train(
     seed: int = 0,
     device: str | None = None,
 ) -> ModelCard:
-    """Train a torchvision or timm classifier on one folder a class, and save it with its preprocessing and class names."""
+    """Train a torchvision or timm classifier, and save it with its preprocessing and class names."""
     given = {"arch": arch, "size": size, "defense": defense, "seed": seed}
     job = Job.parse(apply_overrides(given, parse_overrides(set)), "train")
     plugin = create(Defense, job.defense, "defense") if job.defense else None
