@@ -73,3 +73,18 @@ def stylegan2(tensors, latents, clamp=256):
             colours = colours + F.conv_transpose2d(images, blur.expand(3, 1, 4, 4), stride=2, padding=1, groups=3)
         images, side = colours, 2 * side
     return (images + 1) / 2
+
+
+def rmle(client, sent, *, size, steps):
+    """One image at a time, from noise, with AMSGrad and total variation. `client` takes images in [−1, 1]."""
+    results = []
+    for features in sent.split(1):
+        image = torch.randn(1, 3, size, size, device=sent.device, requires_grad=True)
+        optimiser = torch.optim.Adam([image], lr=1e-2, eps=1e-3, amsgrad=True)
+        for _ in range(steps):
+            optimiser.zero_grad()
+            smoothness = image.diff(dim=2).square().mean() + image.diff(dim=3).square().mean()
+            (F.mse_loss(client(image), features) + smoothness).backward()
+            optimiser.step()
+        results.append(image.detach())
+    return torch.cat(results)

@@ -10,10 +10,21 @@ from torchvision.models import resnet18
 import mia_eval
 from benchmarks import baseline
 from benchmarks.generators import random_stylegan2
-from mia_eval.sdk import FramedPrior, Host, InversionContext, Streams, TargetView, Weights
-from mia_eval.target.access import Target
+from mia_eval.engine.attacking import feature_error
+from mia_eval.sdk import (
+    ClientView,
+    FramedPrior,
+    Host,
+    InversionContext,
+    ReconstructionContext,
+    Streams,
+    TargetView,
+    Weights,
+)
+from mia_eval.target.access import Client, Target
 from mia_eval.target.classifier import Classifier, Preprocessing
-from mia_eval_builtin import PPA, TAA
+from mia_eval.target.cuts import cut_at
+from mia_eval_builtin import PPA, RMLE, TAA
 from mia_eval_builtin.priors.stylegan2_network import StyleGAN2Prior
 
 VIEWS = 50
@@ -53,6 +64,27 @@ def step(host, size, candidates, repeats):
     show(f"PPA + TAA step, {size} pixels, {candidates} candidates", race(runners, host.device, repeats))
 
 
+def reconstruction(host, split, steps, repeats):
+    torch.manual_seed(0)
+    model = resnet18(num_classes=100).eval().requires_grad_(False).to(host.device)
+    prior = FramedPrior(mia_eval.load_prior("linear", device=str(host.device)), 64, host.device)
+    rng, attack = Streams.keyed(range(40), host.device), RMLE(steps=steps, restraint=1)
+    images = prior.images(prior.sample(rng, 1))
+    names = [name for name, _ in model.named_children()]
+    plain = torch.nn.Sequential(*list(model.children())[: names.index(split) + 1])
+    sent = plain(2 * images - 1)
+    runners = {"baseline": partial(baseline.rmle, plain, sent, size=64, steps=steps)}
+    cut = cut_at(Classifier(model, Preprocessing(64, (0.5,) * 3, (0.5,) * 3)), split, images[:2])
+    for bfloat16 in {False, host.has_bfloat16}:
+        client = Client.prepare(cut, images[:8], bfloat16=bfloat16)
+        view = ClientView(client, attack.access)
+        context = ReconstructionContext(
+            prior=prior, public=None, artefacts={}, rng=rng, client=view, mismatch=feature_error
+        )
+        runners[client.tuned.precision] = partial(attack.run, context, sent)
+    show(f"rmle at {split}, 40 images, {steps} steps", race(runners, host.device, repeats))
+
+
 def alignment(host, parameters, size, repeats):
     generator = StyleGAN2Prior(parameters, Weights("random", "none", "")).to(host.device)
     prior, rng = FramedPrior(generator, size, host.device), Streams.keyed([0], host.device)
@@ -81,14 +113,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device")
     parser.add_argument("--repeats", type=int, default=2)
-    parser.add_argument("--only", choices=["step", "alignment"])
+    parser.add_argument("--only", choices=["step", "reconstruction", "alignment"])
     options = parser.parse_args()
     host = Host.choose(options.device)
     print(f"torch {torch.__version__} on {host.device}, {torch.get_num_threads()} threads")
-    if options.only != "alignment":
+    if options.only in (None, "step"):
         step(host, 64, 20, options.repeats)
         step(host, 224, 8 if host.device.type == "cpu" else 20, options.repeats)
-    if options.only != "step":
+    if options.only in (None, "reconstruction"):
+        for split in ("layer2", "layer4"):
+            reconstruction(host, split, 20, options.repeats)
+    if options.only in (None, "alignment"):
         alignment(host, random_stylegan2(64, channel_base=2048), 64, options.repeats)
         alignment(host, random_stylegan2(256, channel_base=2048), 224, options.repeats)
 

@@ -12,7 +12,7 @@ from mia_eval.contracts.attacks import (
     SmootherOption,
 )
 from mia_eval.contracts.base import Plugin
-from mia_eval.contracts.defenses import Batch, Defense, FeatureLoss, Training
+from mia_eval.contracts.defenses import Batch, Defense, FeatureLoss, SplitDefense, Training
 from mia_eval.contracts.discovery import manager as plugin_manager
 from mia_eval.contracts.framing import FramedPrior
 from mia_eval.contracts.judges import Judge, JudgeContext, JudgePlugin
@@ -20,6 +20,7 @@ from mia_eval.contracts.priors import Prior, PriorPlugin
 from mia_eval.contracts.smoothers import Smoother
 from mia_eval.data.pixels import resize
 from mia_eval.data.sets import ImageSet, load_photos
+from mia_eval.networks.programs import call_factory
 from mia_eval.search.descent import Descent, ImageLoss, Stage, Step
 from mia_eval.search.evolution import Evolution, Strategy, evolve, take_best
 from mia_eval.search.streams import Streams
@@ -29,7 +30,8 @@ from mia_eval.support.console import progress
 from mia_eval.support.errors import InputError, Unavailable
 from mia_eval.support.files import existing_file, package_folder
 from mia_eval.support.host import Host, Weights
-from mia_eval.support.tensors import Tensors, read_weights
+from mia_eval.support.rehearsal import rehearsed
+from mia_eval.support.tensors import Tensors, read_weights, tensors_sha256
 from mia_eval.target.access import Access, ClientView, TargetView
 
 __all__ = [
@@ -60,6 +62,7 @@ __all__ = [
     "ReconstructionContext",
     "Smoother",
     "SmootherOption",
+    "SplitDefense",
     "Stage",
     "Step",
     "Strategy",
@@ -69,6 +72,7 @@ __all__ = [
     "Training",
     "Unavailable",
     "Weights",
+    "call_factory",
     "evolve",
     "existing_file",
     "hookimpl",
@@ -80,6 +84,8 @@ __all__ = [
     "progress",
     "random_views",
     "read_weights",
+    "rehearsed",
     "resize",
     "take_best",
+    "tensors_sha256",
 ]

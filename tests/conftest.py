@@ -11,7 +11,7 @@ from hypothesis import settings
 import mia_eval
 from mia_eval.cli import main
 from mia_eval.data.orl import write_orl
-from mia_eval.sdk import hookimpl, plugin_manager
+from mia_eval.sdk import Judge, JudgePlugin, Weights, hookimpl, plugin_manager
 from tests.helpers import audit
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -97,6 +97,19 @@ def register():
     yield add
     for name in added:
         plugin_manager().unregister(name=name)
+
+
+@pytest.fixture
+def pixel_judge(register):
+    """A judge that costs nothing, named `pixels`."""
+
+    class Pixels(JudgePlugin):
+        name = "pixels"
+
+        def load(self, context):
+            return Judge(lambda images: images.flatten(1), 16, Weights("none", "none", ""))
+
+    register(Pixels)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import mia_eval
 from mia_eval.engine.attacking import feature_error
 from mia_eval.sdk import ClientView, FramedPrior, ReconstructionContext, Streams
 from mia_eval.target.access import Client
-from mia_eval.target.tuning import tune
+from mia_eval.target.cuts import cut_at
 from mia_eval_builtin import GLASS, PAA, PPA, RMLE, TAA, LookAlike, Mirror, Posterior
 from tests.helpers import CPU, REFERENCE, inversion_context, wrapped
 
@@ -90,8 +90,8 @@ def test_each_reconstruction_attack_undoes_a_wide_linear_layer(attack, prior):
     torch.manual_seed(0)
     framed = FramedPrior(prior_named(prior), SIZE, CPU)
     truths = framed.images(framed.sample(Streams.keyed(["inputs"]), 3))
-    cut = wrapped(nn.Sequential(nn.Conv2d(3, 12, 3, padding=1)), SIZE).at("0")
-    client = Client(cut, tune(cut, truths, bfloat16=False), 4)
+    cut = cut_at(wrapped(nn.Sequential(nn.Conv2d(3, 12, 3, padding=1)), SIZE), "0", truths, has_server=False)
+    client = Client.prepare(cut, truths, bfloat16=False)
 
     def context(artefacts, rows):
         view, rng = ClientView(client, attack.access), Streams.keyed(range(rows))

@@ -14,6 +14,8 @@ from mia_eval import InputError
 from mia_eval.engine.cast import Cast
 from mia_eval.engine.store import check_folder
 from mia_eval.profile.loading import ProfileSource
+from mia_eval_builtin.priors.stylegan2_files import read_generator
+from tests.helpers import REFERENCE
 
 RUN = Path(__file__).parent / "formats" / "run-1"
 
@@ -53,6 +55,26 @@ def test_a_model_of_format_1(tmp_path):
     assert (info.size, info.mean, info.defense) == (40, (0.1, 0.2, 0.3), "negative-smoothing")
 
 
+def test_a_model_of_format_2_with_what_its_defense_learnt(tmp_path):
+    stored = torch.load(saved_model(tmp_path / "model.pt", 2))
+    defense = {"name": "shredder", "split": "stage2", "scale": 1.0, "entries": 2, "gamma": 0.001}
+    stored["mia_eval"] |= {"defense": defense, "split": "stage2"}
+    torch.save(stored | {"guard": {"noise": torch.ones(2, 48 * 5 * 5)}}, tmp_path / "model.pt")
+    info = mia_eval.inspect(tmp_path / "model.pt")
+    assert (info.defense, info.splits) == ("shredder", ["stage2"])
+
+
+def test_a_stylegan2_of_format_1(tmp_path):
+    """NVIDIA's names and scaling, as safetensors."""
+    original = mia_eval.load_prior("stylegan2", weights=REFERENCE / "stylegan2-32.pkl")
+    tensors = {name: one.clone() for name, one in read_generator(REFERENCE / "stylegan2-32.pkl").tensors.items()}
+    save_file(
+        tensors, tmp_path / "prior", {"mia_eval": json.dumps({"kind": "stylegan2", "format": 1, "licence": "CC0"})}
+    )
+    prior, noise = mia_eval.load_prior("stylegan2", weights=tmp_path / "prior"), torch.ones(1, original.noise_size)
+    assert torch.equal(prior.latents(noise), original.latents(noise)) and prior.weights.licence == "CC0"
+
+
 def test_a_prior_of_format_1(tmp_path):
     prior = mia_eval.load_prior("linear", weights=saved_prior(tmp_path / "prior", 1))
     torch.testing.assert_close(prior.decode(torch.tensor([[2.0]])), torch.full((1, 3, 2, 2), 0.7))
@@ -73,6 +95,6 @@ def test_a_later_format_asks_for_an_upgrade(tmp_path):
     with pytest.raises(InputError, match="Upgrade"):
         mia_eval.render(tmp_path)
     with pytest.raises(InputError, match="Upgrade"):
-        mia_eval.inspect(saved_model(tmp_path / "model.pt", 2))
+        mia_eval.inspect(saved_model(tmp_path / "model.pt", 3))
     with pytest.raises(InputError, match="Upgrade"):
         mia_eval.load_prior("linear", weights=saved_prior(tmp_path / "prior", 2))

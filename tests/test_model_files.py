@@ -99,7 +99,9 @@ def test_a_factory_in_a_profile_needs_trust(tmp_path, cli, monkeypatch):
     torch.save(small_network().state_dict(), "model.pt")
     for text in ("model: {factory: 'my_nets:small_network'}", "on_cpu: {model.factory: 'my_nets:small_network'}"):
         (tmp_path / "mine.yaml").write_text(f"extends: faces-quick\n{text}")
-        refused(cli("audit", "model.pt", "--profile", "mine.yaml", "--device", "cpu"), "model.factory", "--trust-model")
+        refused(
+            cli("audit", "model.pt", "--profile", "mine.yaml", "--device", "cpu"), "names a factory", "--trust-model"
+        )
     assert not (tmp_path / "sprung").exists()
     assert cli("inspect", "model.pt", "--set", "model.factory=my_nets:small_network").status == 0
     refused(cli("inspect", "model.pt", "--set", "model.factory=my_nets:large_network"), "has no 'large_network'")

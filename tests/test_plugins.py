@@ -45,6 +45,7 @@ def test_every_built_in_conforms():
         "judge facenet",
         "judge inception",
         "judge dinov2",
+        "prior module",
     }
 
 

@@ -1,6 +1,7 @@
 import contextlib
 import io
 import math
+import os
 import pickle
 import shutil
 
@@ -15,7 +16,7 @@ from mia_eval import InputError
 from mia_eval.sdk import Unavailable
 from mia_eval_builtin.priors.stylegan2_files import read_generator
 from tests.helpers import REFERENCE
-from tests.test_models import Trap
+from tests.test_model_files import Trap
 
 PKL = REFERENCE / "stylegan2-32.pkl"
 EXPECTED = {name: torch.tensor(value).float() for name, value in np.load(REFERENCE / "stylegan2-32.npz").items()}
@@ -96,7 +97,7 @@ class Smuggled:
 
 @pytest.mark.parametrize("wrap", [lambda trap: trap, Smuggled])
 def test_a_pickle_runs_no_code(tmp_path, wrap):
-    (tmp_path / "bad.pkl").write_bytes(pickle.dumps({"G_ema": wrap(Trap(tmp_path / "sprung"))}))
+    (tmp_path / "bad.pkl").write_bytes(pickle.dumps({"G_ema": wrap(Trap(os.mkdir, str(tmp_path / "sprung")))}))
     with pytest.raises(InputError):
         load(tmp_path / "bad.pkl")
     assert not (tmp_path / "sprung").exists()

@@ -211,7 +211,7 @@ def shapes(count, seed):
 def test_three_categories_are_graded_on_memorisation(tmp_path, memorised):
     train, unseen = shapes(40, seed=1), shapes(40, seed=2)
     if memorised:  # in each class, a few images of the wrong colour, which can only be learnt by heart
-        train[:, :6] = shapes(6, seed=3).roll(1, 0)
+        train[:, :4] = shapes(4, seed=3).roll(1, 0)
     for label in range(3):
         save_images(tmp_path / "train" / str(label), train[label])
         save_images(tmp_path / "unseen" / str(label), unseen[label])

@@ -31,4 +31,6 @@ def summarise(findings: Report) -> None:
         likeness = max((attack.ssim for attack in split.attacks), default=float("nan"))
         counted = "deployed" if split.deployed else "not deployed, so not counted"
         say(f"Inputs rebuilt from {split.split}: {split.grade}, SSIM {likeness:.2f} ({counted})")
+    if findings.reconstruction and (unbroken := findings.reconstruction.shallowest_unbroken):
+        say(f"The shallowest cut that these attacks did not break: {unbroken}")
     say(f"Report: {findings.folder / 'report.html'}")

@@ -2,9 +2,12 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import PurePath
+from typing import Annotated, Any, ClassVar, Self
 
+import torch
 from pydantic import BeforeValidator, Field, SerializeAsAny
 from torch import Tensor
 
@@ -14,7 +17,7 @@ from mia_eval.contracts.framing import FramedPrior
 from mia_eval.contracts.priors import PriorPlugin
 from mia_eval.contracts.registry import chooser
 from mia_eval.contracts.smoothers import Smoother
-from mia_eval.data.sets import ImageSet, load_photos
+from mia_eval.data.sets import ImageSet, load_photos, tidy_name
 from mia_eval.search.descent import Descent, ImageLoss, Stage, descend
 from mia_eval.search.streams import Streams
 from mia_eval.support.options import Options
@@ -32,6 +35,14 @@ class PublicImages:
 
     images: ImageSet
     preprocessing: Preprocessing
+    class_names: Sequence[str] = ()
+
+    @cached_property
+    def labels(self) -> Tensor:
+        """The output that each image's folder or list entry names, or −1."""
+        outputs = {name: index for index, name in enumerate(self.class_names)}
+        names = (photo.label or tidy_name(PurePath(photo.name).parent.name) for photo in self.images.photos)
+        return torch.tensor([outputs.get(name, -1) for name in names])
 
     def __len__(self) -> int:
         return len(self.images.photos)
@@ -49,6 +60,10 @@ class Context:
     public: PublicImages | None
     artefacts: Mapping[str, Tensors]
     rng: Streams
+
+    def for_rows(self, rng: Streams) -> Self:
+        """The same, for a search of other rows."""
+        return replace(self, rng=rng)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +89,13 @@ class ReconstructionContext(Context):
 
 
 class Artefact(Options):
-    """The recipe for something that is made once and checkpointed. Attacks with equal access share equal recipes."""
+    """The recipe for something that is made once and checkpointed. Attacks with equal access share equal recipes.
+
+    One that declares an `access` of its own gets just that, and the plain `mismatch`, so that more attacks share it.
+    """
+
+    access: ClassVar[frozenset[Access] | None] = None
+    builds_on_earlier: ClassVar[bool] = False  # then `context.artefacts` holds those that `prepare` lists before it
 
     @abstractmethod
     def make(self, context: Any) -> Tensors:
@@ -133,6 +154,8 @@ class GradientAttack(InversionAttack):
 
 class ReconstructionAttack(Attack):
     """Rebuilds inputs from the features sent at a split point."""
+
+    uses_mismatch: ClassVar[bool] = True
 
     @abstractmethod
     def run(self, context: ReconstructionContext, features: Tensor) -> Tensor:

@@ -1,19 +1,22 @@
 """Defenses. One overrides whichever of these methods it needs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import torch
+from pydantic import Field, PrivateAttr, field_validator
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mia_eval.contracts.base import Plugin
 from mia_eval.data.sets import ImageSet
 from mia_eval.search.streams import Streams
+from mia_eval.support.errors import InputError
 
 # From candidate features and those that were sent to one loss a sample.
 FeatureLoss = Callable[[Tensor, Tensor], Tensor]
+Change = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -23,16 +26,38 @@ class Batch:
     images: Tensor
     labels: Tensor
     done: float
+    rng: Streams = field(default_factory=lambda: Streams.keyed([]))
 
 
 @dataclass(frozen=True)
 class Training:
-    """`forward` takes images in [0, 1] to float32 logits. The loop schedules the optimiser's learning rate."""
+    """`forward` takes images in [0, 1] to float32 logits. The loop schedules the optimiser's learning rate.
+
+    `through` is the same with a change to the features at a `SplitDefense`'s split, whose `shape` is given. Networks
+    and optimisers that are put in `kept` are saved and restored when training resumes.
+    """
 
     network: nn.Module
     forward: Callable[[Tensor], Tensor]
     optimiser: torch.optim.Optimizer
     public: ImageSet | None
+    through: Callable[[Tensor, Change], Tensor]
+    shape: tuple[int, ...]
+    size: int
+    kept: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.network.parameters()).device
+
+    def descend(self, loss: Tensor, *others: torch.optim.Optimizer) -> Tensor:
+        """One step of the network's optimiser, and of any others, on this loss."""
+        for optimiser in (self.optimiser, *others):
+            optimiser.zero_grad()
+        loss.backward()
+        for optimiser in (self.optimiser, *others):
+            optimiser.step()
+        return loss.detach()
 
 
 class Defense(Plugin):
@@ -44,15 +69,7 @@ class Defense(Plugin):
 
     def training_step(self, training: Training) -> Callable[[Batch], Tensor]:
         """The function that trains on one batch and returns its loss. Extra networks and optimisers are made here."""
-
-        def step(batch: Batch) -> Tensor:
-            loss = self.loss(training.forward(batch.images), batch)
-            training.optimiser.zero_grad()
-            loss.backward()
-            training.optimiser.step()
-            return loss.detach()
-
-        return step
+        return lambda batch: training.descend(self.loss(training.forward(batch.images), batch))
 
     def features(self, features: Tensor, rng: Streams) -> Tensor:
         """What the client sends in place of these features."""
@@ -66,5 +83,66 @@ class Defense(Plugin):
         """The feature loss of an attacker who knows this defense. The audit then runs each attack both ways."""
         return None
 
+    def undo(self, sent: Tensor) -> Tensor:
+        """What that attacker makes of the sent features, before any attack."""
+        return sent
+
     def overrides(self, *methods: str) -> bool:
         return any(getattr(type(self), method) is not getattr(Defense, method) for method in methods)
+
+
+class SplitDefense(Defense):
+    """A defense of one split point. `mia-eval train` stores both with the model, and every audit then applies it."""
+
+    fine_tunes: ClassVar[bool] = False  # it starts from a trained model, so one is trained first unless `init` is given
+
+    split: str | None = Field(None, description="The module that ends the client. By default the second of `auto`.")
+
+    _guard: nn.Module | None = PrivateAttr(None)
+
+    @field_validator("split", mode="before")
+    @classmethod
+    def _as_name(cls, value: Any) -> Any:
+        return str(value) if type(value) is int else value
+
+    def new_guard(self, shape: tuple[int, ...]) -> nn.Module | None:
+        """What the client gains and must learn, for features of this shape. It is saved with the model."""
+        return None
+
+    def equip(self, shape: tuple[int, ...], device: torch.device) -> nn.Module | None:
+        guard = self.new_guard(shape)
+        self._guard = None if guard is None else guard.to(device)
+        return self._guard
+
+    @property
+    def learnt(self) -> nn.Module | None:
+        return self._guard
+
+    @property
+    def guard(self) -> Any:
+        if self._guard is None:
+            raise InputError(
+                f"The defense '{self.name}' must be trained with the model.",
+                f"Run: mia-eval train --defense {self.name}",
+            )
+        return self._guard
+
+    def typical(self, features: Tensor) -> Tensor:
+        """`features` without its randomness. Inversion attacks the whole model with this at the split."""
+        return features
+
+    def penalty(self, features: Tensor, batch: Batch) -> Tensor | float:
+        """A term on the client's features that is added to the training loss."""
+        return 0.0
+
+    def training_step(self, training: Training) -> Callable[[Batch], Tensor]:
+        def step(batch: Batch) -> Tensor:
+            penalties = []
+
+            def send(features: Tensor) -> Tensor:
+                penalties.append(self.penalty(features, batch))
+                return self.features(features, batch.rng)
+
+            return training.descend(self.loss(training.through(batch.images, send), batch) + penalties[0])
+
+        return step

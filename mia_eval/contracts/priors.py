@@ -4,11 +4,13 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from mia_eval.contracts.base import Plugin
 from mia_eval.contracts.registry import create
 from mia_eval.data.sets import ImageSet
+from mia_eval.search.views import resample
 from mia_eval.support.errors import InputError
 from mia_eval.support.host import Host, Weights
 
@@ -21,6 +23,7 @@ class Prior(nn.Module, ABC):
     step_size: float  # the Adam learning rate that suits the latents
     crop: float = 1.0  # the central share of its images that shows what a classifier is usually shown
     is_linear: bool = False  # then one Jacobian serves every point
+    classes: int = 0  # a conditional prior draws the class whose value, among the last of its noise, is the largest
 
     @abstractmethod
     def decode(self, latents: Tensor) -> Tensor:
@@ -33,6 +36,14 @@ class Prior(nn.Module, ABC):
     def extend(self, latents: Tensor) -> Tensor:
         """The same images, in the prior's richest space."""
         return latents
+
+    def canvas(self, rows: int) -> Tensor:
+        """The start of a variable that lets the subject move: here a zoom, a shift and a turn, all zero."""
+        return torch.zeros(rows, 4)
+
+    def decode_on(self, canvas: Tensor, latents: Tensor) -> Tensor:
+        pose = canvas * (0.005 / self.step_size)  # so that it moves at the pace of the latents
+        return resample(self.decode(latents), pose[:, :1].exp().expand(-1, 2), pose[:, 1:3], pose[:, 3])
 
     def deviations(self) -> Tensor | None:
         """How far each standard coordinate moves the image, where that is the same everywhere."""

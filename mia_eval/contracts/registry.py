@@ -14,7 +14,7 @@ from mia_eval.contracts.base import Plugin
 from mia_eval.contracts.discovery import entries, faults
 from mia_eval.support.errors import InputError, some, suggest
 from mia_eval.support.files import digest, file_sha256
-from mia_eval.support.options import explain
+from mia_eval.support.options import Options, explain
 
 P = TypeVar("P", bound=Plugin)
 
@@ -70,7 +70,7 @@ def source_sha256(*objects: object) -> str:
         packages.update(kind.__module__.partition(".")[0] for kind in own)
         # A class from a notebook has no file.
         methods += [_bytecode(one.__code__) for kind in own for one in vars(kind).values() if isfunction(one)]
-        if isinstance(item, Plugin):
+        if isinstance(item, Options):
             pending += [value for value in vars(item).values() if isinstance(value, Plugin)]
     return digest([_package_sha256(package) for package in sorted(packages)], methods)
 

@@ -15,7 +15,7 @@ from mia_eval.contracts.attacks import (
     ReconstructionAttack,
     ReconstructionContext,
 )
-from mia_eval.contracts.defenses import Defense, FeatureLoss
+from mia_eval.contracts.defenses import Defense
 from mia_eval.contracts.framing import Framing
 from mia_eval.contracts.registry import source_sha256
 from mia_eval.data.pixels import resize, to_bytes
@@ -24,16 +24,16 @@ from mia_eval.engine.session import Session
 from mia_eval.engine.store import Unit
 from mia_eval.engine.subject import Subject
 from mia_eval.search.streams import Streams
-from mia_eval.support.batches import fit_batch
 from mia_eval.support.console import note, progress
 from mia_eval.support.errors import InputError, gist
 from mia_eval.support.files import digest, is_disk_full, write_text
 from mia_eval.support.rehearsal import rehearsing
 from mia_eval.support.tensors import Tensors, tensors_sha256
-from mia_eval.target.access import WHITE_BOX, Access, Client, ClientView, Target, TargetView
-from mia_eval.target.tuning import tune
+from mia_eval.target.access import WHITE_BOX, Access, AccessError, Client, ClientView, Target, TargetView
+from mia_eval.target.cuts import Cut, cut_at
 
 T = TypeVar("T")
+Own = frozenset[Access] | None  # the access that an artefact declares for itself
 
 _IMAGES_A_UNIT = 2048
 _ROWS_A_UNIT = 128
@@ -111,16 +111,19 @@ class Arena:
         artefacts: Mapping[str, Tensors],
         rng: Streams,
         defense: Defense | None = None,
+        access: frozenset[Access] | None = None,
     ) -> InversionContext:
         return InversionContext(
-            target=TargetView(self.target, attack.access, _defender(defense.outputs, rng) if defense else None),
+            target=TargetView(
+                self.target, access or attack.access, _defender(defense.outputs, rng) if defense else None
+            ),
             classes=torch.tensor(classes, device=self.session.host.device),
             **self._shared(attack, artefacts, rng),
         )
 
     def invert(self, label: str, attack: InversionAttack, classes: Sequence[int], defense: Defense | None) -> Outcome:
-        def context(rows: slice, artefacts: Mapping[str, Tensors], rng: Streams) -> InversionContext:
-            return self.inversion_context(attack, classes[rows], artefacts, rng, defense)
+        def context(rows: slice, artefacts: Mapping[str, Tensors], rng: Streams, own: Own) -> InversionContext:
+            return self.inversion_context(attack, classes[rows], artefacts, rng, defense, own)
 
         def run(ready: InversionContext, _: slice) -> Tensors:
             result = attack.run(ready)
@@ -135,34 +138,43 @@ class Arena:
         setting = ("inversion", self.target.tuned.precision, self.target.batch, _key(defense), list(classes))
         return self._carry_out(label, attack, setting, classes, context, run, lambda ready: ready.target.queries)
 
-    def client(self, split: str) -> Client:
-        probe = self.session.probe(self.subject, 8)
-        cut = self.target.unmasked.classifier.at(split)
-        tuned = tune(cut, probe, bfloat16=self.session.wants_bfloat16)
-        return Client(cut, tuned, fit_batch(tuned.fast, probe[:1]))
+    def cut(self, split: str) -> Cut:
+        classifier, probe = self.target.unmasked.classifier, self.session.probe(self.subject, 2)
+        return cut_at(classifier, split, probe, has_server=classifier.outputs != "features")
+
+    def client(self, cut: Cut) -> Client:
+        return Client.prepare(cut, self.session.probe(self.subject, 8), bfloat16=self.session.wants_bfloat16)
 
     def reconstruct(
         self,
         label: str,
         attack: ReconstructionAttack,
         client: Client,
-        features: Tensor,
+        sent: Tensor,
         defense: Defense | None,
-        adaptation: FeatureLoss | None,
+        adapts: bool,
     ) -> Outcome:
-        def context(_: slice, artefacts: Mapping[str, Tensors], rng: Streams) -> ReconstructionContext:
-            view = ClientView(client, attack.access, _defender(defense.features, rng) if defense else None)
-            return ReconstructionContext(
-                client=view, mismatch=adaptation or feature_error, **self._shared(attack, artefacts, rng)
-            )
+        """An attacker who `adapts` undoes what can be undone, of the sent features and of every query's answer."""
+        undoes = adapts and defense is not None and defense.overrides("undo")
+        adaptation = defense.adaptation() if adapts and defense else None
+        features = defense.undo(sent) if defense and undoes else sent
+
+        def defend(values: Tensor, rng: Streams) -> Tensor:
+            assert defense
+            return defense.undo(defense.features(values, rng)) if undoes else defense.features(values, rng)
+
+        def context(_: slice, artefacts: Mapping[str, Tensors], rng: Streams, own: Own) -> ReconstructionContext:
+            view = ClientView(client, own or attack.access, _defender(defend, rng) if defense else None)
+            mismatch = adaptation if adaptation and not own else feature_error
+            return ReconstructionContext(client=view, mismatch=mismatch, **self._shared(attack, artefacts, rng))
 
         def run(ready: ReconstructionContext, rows: slice) -> Tensors:
             return self._finished(attack.run(ready, features[rows].clone()), len(features[rows]))
 
-        setting = (client.original.tap, client.tuned.precision, client.batch, _key(defense), adaptation is not None)
-        inputs = tensors_sha256({"features": features})
+        setting = (client.original.tap, client.tuned.precision, client.batch, _key(defense), undoes)
+        inputs, rows = tensors_sha256({"features": features}), range(len(features))
         return self._carry_out(
-            label, attack, setting, range(len(features)), context, run, lambda ready: ready.client.queries, inputs
+            label, attack, setting, rows, context, run, lambda ready: ready.client.queries, inputs, bool(adaptation)
         )
 
     def _shared(self, attack: Attack, artefacts: Mapping[str, Tensors], rng: Streams) -> dict[str, Any]:
@@ -188,40 +200,57 @@ class Arena:
         attack: Attack,
         setting: object,
         rows: Sequence[int],
-        context: Callable[[slice, Mapping[str, Tensors], Streams], T],
+        context: Callable[[slice, Mapping[str, Tensors], Streams, Own], T],
         run: Callable[[T, slice], Tensors],
         queries: Callable[[T], int],
         inputs: str = "",
+        adapted: bool = False,
     ) -> Outcome:
         session = self.session
         world = (
             *(self.subject.key, session.prior(attack.prior).key, astuple(self.framing), setting),
-            *(session.public.sha256 if session.public else None, sorted(attack.access), source_sha256(attack)),
+            session.public.sha256 if session.public else None,
+            self.subject.class_names if session.public and Access.SERVER in attack.access else None,
         )
 
         def unit(
-            key: object, part: slice, rng: Streams, work: Callable[[T], Tensors], given: Mapping[str, Tensors]
+            key: object,
+            part: slice,
+            rng: Streams,
+            work: Callable[[T], Tensors],
+            given: Mapping[str, Tensors],
+            own: Own = None,
         ) -> Unit:
             def counted() -> Tensors:
-                ready = context(part, given, rng)
+                ready = context(part, given, rng, own)
                 return {**work(ready), "/queries": torch.tensor(queries(ready))}
 
-            units.append(session.store.unit((world, key), counted))
+            units.append(session.store.unit((world, sorted(own or attack.access), adapted and not own, key), counted))
             spent.append(int(units[-1].tensors.pop("/queries")))
             return units[-1]
 
         units: list[Unit] = []
         spent: list[int] = []
-        made = {}
+        made: dict[str, Tensors] = {}
         for name, recipe in attack.prepare().items():
+            if recipe.access and not recipe.access <= attack.access:
+                raise AccessError(f"The artefact '{name}' asks for more than the attack's `access` declares.")
             identity = (type(recipe).__qualname__, recipe.model_dump(mode="json"))
+            earlier = dict(made) if recipe.builds_on_earlier else {}
+            needs = (identity, source_sha256(recipe), [one.key for one in units if earlier])
             made[name] = unit(
-                (identity, source_sha256(recipe)), slice(None), session.streams(identity), recipe.make, {}
+                needs, slice(None), session.streams(identity), recipe.make, earlier, recipe.access
             ).tensors
         chunks = []
         with progress(label, len(rows)) as advance:
             for part in _chunks(len(rows), attack.width):
-                key = (attack.spec(), inputs, list(rows[part]))
+                key = (
+                    attack.spec(),
+                    source_sha256(attack),
+                    [one.key for one in units[: len(made)]],
+                    inputs,
+                    list(rows[part]),
+                )
                 rng = session.streams(attack.name, rows[part])
                 chunks.append(unit(key, part, rng, lambda ready, part=part: run(ready, part), made).tensors)  # type: ignore[misc]
                 advance(len(rows[part]))

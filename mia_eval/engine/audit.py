@@ -156,9 +156,9 @@ def _findings(plan: Plan, session: Session) -> Report:
         people = gallery if profile.data.classes_are == "people" else None
         inputs = Inputs.choose(options.images, data, people, profile.seed)
         judge = gallery.eye if gallery else eye
-        reconstruction = ReconstructionSection(arena, plan.cast, options, plan.splits, inputs, judge, gallery).run(
-            shared_checks
-        )
+        reconstruction = ReconstructionSection(
+            arena, plan.cast, options, plan.splits, inputs, judge, gallery, data
+        ).run(shared_checks)
     if profile.alignment:
         log.begin("Alignment")
         alignment = measure_alignment(arena, profile.alignment, plan.cast.smoothers, plan.classes, outcomes)

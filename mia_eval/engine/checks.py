@@ -51,6 +51,9 @@ def model_is_accurate(arena: Arena, data: Data) -> Check:
     name, subject, device = "model-is-accurate", arena.subject, arena.session.host.device
     trial = subject.trial
     if trial is None or data.truth is None:
+        if subject.info.outputs == "features" and subject.info.preprocessing == "assumed":
+            detail = "A client alone predicts nothing, so its preprocessing could not be measured."
+            return verdict(name, False, detail, "State model.size, model.mean and model.std.")
         if subject.info.alternatives:
             detail = "Several architectures fit the weights, and there are no labelled images to choose by."
             return verdict(name, False, detail, "Give --holdout, or state model.arch.")
@@ -80,7 +83,7 @@ def images_are_readable(data: Data) -> list[Check]:
 @torch.no_grad()
 def output_varies(arena: Arena) -> Check:
     target = arena.target
-    logits = target.unmasked.logits(target.tuned.exact(arena.session.probe(arena.subject, 16)))
+    logits = target.unmasked.logits(target.tuned.exact(arena.session.probe(arena.subject, 16))).flatten(1)
     change = float((logits - logits.mean(1, keepdim=True)).std(0).mean())
     passed = change > 1e-4
     detail = f"From image to image the logits change by {change:.2g} on average."

@@ -36,9 +36,11 @@ class _NoAudit:
         raise _NothingToFetch
 
 
-def fetch(profile: StrPath = DEFAULT_PROFILE, *, model: str | None = None, set: Overrides = ()) -> Fetched:
+def fetch(
+    profile: StrPath = DEFAULT_PROFILE, *, model: str | None = None, set: Overrides = (), trust_model: bool = False
+) -> Fetched:
     """Download and open what the profile would use on any device, and a model from the hub if one is named."""
-    options = ProfileSource.read(profile, set).resolve()
+    options = ProfileSource.read(profile, set).for_audit(trust=trust_model)
     cast, host, found = Cast.of(options), replace(Host.choose("cpu"), purpose="fetch"), Fetched({}, [])
     if model:
         opened = open_model(model, ModelOptions(), host)

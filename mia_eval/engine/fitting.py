@@ -1,14 +1,16 @@
 """`mia-eval prior fit`."""
 
+from dataclasses import replace
 from typing import Any
 
 from mia_eval.contracts.priors import PriorPlugin
-from mia_eval.contracts.registry import create
+from mia_eval.contracts.registry import create, source_sha256
 from mia_eval.data.sets import ImageSet
 from mia_eval.profile.overrides import Overrides, apply_overrides, parse_overrides
 from mia_eval.support.errors import InputError
 from mia_eval.support.files import StrPath, new_file, replacing
 from mia_eval.support.host import Host
+from mia_eval.support.resume import resumable
 
 
 def fit_prior(
@@ -19,5 +21,6 @@ def fit_prior(
         raise InputError(f"A prior's size must be from 8 to 1024 pixels, not {size}.", "64 suits most models.")
     plugin = create(PriorPlugin, apply_overrides({"name": kind}, parse_overrides(set)), "prior fit")
     images, host = ImageSet.open(public, labelled=False), Host.choose(device)
-    with replacing(new_file(out)) as scratch:
-        return plugin.fit(images, size, scratch, host)
+    with resumable(path := new_file(out)) as resume, replacing(path) as scratch:
+        state = resume.part(plugin.spec(), images.sha256, size, host.device.type, source_sha256(plugin))
+        return plugin.fit(images, size, scratch, replace(host, resume=state))

@@ -108,7 +108,18 @@ def _suited(profile: Profile, subject: Subject) -> tuple[Profile, list[str]]:
             )
         changes["papers"] = None
         notes.append("The model has no head, so it is audited for stolen templates. model.head_file takes a head.")
-    if cuts and cuts.splits == "auto" and not (cuts.deployed or subject.info.splits):
+    if outputs == "features":
+        changes |= {"inversion": None, "alignment": None}
+        notes.append("The model is a client without its server, so only reconstruction is tested.")
+    if cuts and (outputs == "features" or subject.defense):
+        if cuts.defense and subject.defense:
+            raise InputError(
+                f"{subject.info.name} carries the defense '{subject.defense.name}', and the profile names one too.",
+                "Leave reconstruction.defense out.",
+            )
+        deployed = list(dict.fromkeys([*subject.info.splits, *cuts.deployed]))
+        changes["reconstruction"] = cuts.model_copy(update={"deployed": deployed})
+    elif cuts and cuts.splits == "auto" and not (cuts.deployed or subject.info.splits):
         changes["reconstruction"] = None
         notes.append("The model's layers cannot be reached, so no split was tested. Its state dict would allow that.")
     return profile.model_copy(update=changes), notes

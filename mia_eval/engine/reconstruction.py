@@ -1,9 +1,9 @@
 """The reconstruction section: rebuild inputs from the features at each split, judge the results and grade them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import product
+from itertools import product, takewhile
 from typing import Literal
 
 import numpy as np
@@ -22,17 +22,22 @@ from mia_eval.engine.cast import Cast
 from mia_eval.engine.grading import Case, common_doubts, p_text
 from mia_eval.engine.images import Data
 from mia_eval.engine.judging import FEWEST_FOR_RANKS, Eye, Gallery
+from mia_eval.engine.likeness import Likeness, nearest_in_prior
 from mia_eval.engine.subject import Subject
+from mia_eval.engine.tradeoffs import costs, effects
 from mia_eval.measure import similarity
 from mia_eval.measure.grades import leak_grade, worst
 from mia_eval.measure.identification import Identification, identify
-from mia_eval.measure.intervals import Floats, mean_interval
+from mia_eval.measure.intervals import Floats
 from mia_eval.profile.schema import ReconstructionOptions
-from mia_eval.report.findings import Check, Pair, ReconstructionAttackResult, ReconstructionResult, SplitResult
-from mia_eval.support.console import note
-from mia_eval.support.errors import InputError, Unavailable
+from mia_eval.report.findings import Check, Pair, Rebuilt, ReconstructionAttackResult, ReconstructionResult, SplitResult
+from mia_eval.support.errors import InputError
+from mia_eval.support.tensors import tensors_sha256
 from mia_eval.target.access import Client
-from mia_eval.target.layers import in_depth_order, is_whole_cut
+from mia_eval.target.cuts import Cut
+from mia_eval.target.layers import auto_splits, in_depth_order
+
+_ADAPTIVE = " (adaptive)"
 
 
 def choose_splits(options: ReconstructionOptions, subject: Subject) -> list[str]:
@@ -79,6 +84,7 @@ class ReconstructionSection:
     inputs: Inputs
     eye: Eye | None
     gallery: Gallery | None
+    data: Data
 
     @cached_property
     def truths(self) -> Tensor:
@@ -89,18 +95,12 @@ class ReconstructionSection:
         return similarity.ssim(resize(resize(self.truths, 4), self.arena.subject.side), self.truths)
 
     @cached_property
-    def _lpips(self) -> Callable[[Tensor, Tensor], Floats] | None:
-        session, wanted = self.arena.session, self.options.lpips
-        if wanted is False:
-            return None
-        try:
-            distance, weights = similarity.load_lpips(session.host, None if wanted is True else wanted)
-        except Unavailable as error:
-            note(f"warning: {error}", style="yellow")
-            session.log.note("LPIPS is left out, as its weights were not to be had.")
-            return None
-        session.log.used("LPIPS", weights)
-        return distance
+    def _likeness(self) -> Likeness:
+        return Likeness.of(self.truths, self.options, self.arena.session)
+
+    def _defense(self, split: str) -> Defense | None:
+        own = self.arena.subject.defense
+        return (own if own.split == split else None) if own else self.cast.feature_defense
 
     def run(self, shared_checks: Sequence[Check]) -> ReconstructionResult:
         session = self.arena.session
@@ -111,15 +111,31 @@ class ReconstructionSection:
         deployed = [split.grade for split in splits if split.deployed]
         prior = session.framed(session.default_prior, self.arena.subject, Framing())
         typical = prior.images(prior.sample(session.streams("floor"), 1, truncation=0.0)).cpu()
+        truths, rng = self.truths.to(session.host.device), session.streams("ceiling", range(len(self.truths)))
+        key = ("ceiling", session.default_prior.key, tensors_sha256({"images": truths}))
+        nearest = session.store.unit(key, lambda: {"images": nearest_in_prior(prior, truths, rng)}).tensors["images"]
+        floor = self._reference(typical.expand_as(self.truths))
+        unbroken = list(
+            takewhile(lambda split: split.attacks and split.grade not in ("moderate", "high"), reversed(splits))
+        )
         return ReconstructionResult(
+            floor=floor,
+            ceiling=self._reference(nearest),
+            shallowest_unbroken=unbroken[-1].split if unbroken else None,
             grade=worst(deployed) if deployed else None,
             inputs=self.inputs.source,
             matched_to="other photographs" if self.inputs.positions else "inputs",
             candidates=self._candidates,
             judge=self.eye.plugin.name if self.eye else None,
-            floor_ssim=similarity.ssim(typical.expand_as(self.truths), self.truths).mean(),
+            floor_ssim=floor.ssim,
             thumbnail_ssim=self._thumbnails.mean(),
             splits=splits,
+        )
+
+    def _reference(self, images: Tensor) -> Rebuilt:
+        evidence = self._match([(images, torch.ones(len(images), dtype=torch.bool))])
+        return Rebuilt(
+            **self._likeness.figures(images), rank1=(evidence.ranks[0] == 1).mean(), **vars(evidence.strongest)
         )
 
     @property
@@ -128,29 +144,37 @@ class ReconstructionSection:
 
     def _attack(self, client: Client, defense: Defense | None) -> tuple[dict[str, Outcome], dict[str, str], Tensor]:
         session, split = self.arena.session, client.original.tap
-        with torch.random.fork_rng():
+        with torch.random.fork_rng(), torch.no_grad():
             torch.manual_seed(session.profile.seed)
             features = client.send(self.truths.to(session.host.device))
             if defense:
                 features = defense.features(features, session.streams("sent", range(len(features))))
-        ways = {"": None} | ({" (adaptive)": adapted} if defense and (adapted := defense.adaptation()) else {})
         # A second framing doubles the work, which only a split that counts is worth.
         base = self.arena if split in self.options.deployed else self.arena.unframed
         jobs = {}
         for label, attack in self.cast.reconstructors.items():
-            for (framing, arena), (way, loss) in product(base.framings(attack).items(), ways.items()):
+            adapts = defense and (defense.overrides("undo") or (attack.uses_mismatch and defense.adaptation()))
+            ways = {"": False} | ({_ADAPTIVE: True} if adapts else {})
+            for (framing, arena), (way, adaptive) in product(base.framings(attack).items(), ways.items()):
                 name = label + framing + way
-                jobs[name] = partial(arena.reconstruct, f"{name} at {split}", attack, client, features, defense, loss)
+                jobs[name] = partial(
+                    arena.reconstruct, f"{name} at {split}", attack, client, features, defense, adaptive
+                )
         return *surviving(session, jobs), features
 
     def _identify(self, outcomes: Mapping[str, Outcome]) -> Identification:
+        return self._match([(outcome.images / 255, outcome.found) for outcome in outcomes.values()])
+
+    def _match(self, results: Sequence[tuple[Tensor, Tensor]]) -> Identification:
+        """`results` holds each attack's images, and which of them it found."""
+
         def embed(images: Tensor) -> Floats:
             return self.eye.embed(images) if self.eye else images.flatten(1).double().numpy()
 
         positions, tables = self.inputs.positions, []
-        for outcome in outcomes.values():
-            embeddings = embed(outcome.images / 255)
-            embeddings[~outcome.found.numpy()] = np.nan
+        for images, found in results:
+            embeddings = embed(images)
+            embeddings[~found.numpy()] = np.nan
             if self.gallery and positions:
                 tables.append(self.gallery.distances(embeddings, positions, self.inputs.photos))
             else:
@@ -159,55 +183,47 @@ class ReconstructionSection:
         return identify(np.stack(tables), labels, self.arena.session.profile.seed)
 
     def _split(self, number: int, split: str, pictures: Sequence[str], shared_checks: Sequence[Check]) -> SplitResult:
-        session, client = self.arena.session, self.arena.client(split)
-        outcomes, crashes, features = self._attack(client, self.cast.feature_defense)
+        session, cut, defense = self.arena.session, self.arena.cut(split), self._defense(split)
+        client = self.arena.client(cut)
+        outcomes, crashes, sent = self._attack(client, defense)
         ran = checks.attacks_ran(f"reconstruction-attacks-ran-at-{split}", outcomes, crashes)
         if ran.status == "failed":
             session.log.checks.append(ran)
-        about = {
-            "split": split,
-            "deployed": split in self.options.deployed,
-            "shape": list(features.shape[1:]),
-            "precision": client.tuned.precision,
-        }
+        about = {"split": split, "deployed": split in self.options.deployed, "precision": client.tuned.precision}
+        about |= costs(self.arena, cut, sent)
+        if defense:
+            about |= effects(self.arena, cut, defense, client.send(self.truths.to(sent.device)), sent, self.data)
         if not outcomes:
             case = Case(reasons=[f"Every attack on the features at {split} crashed."], next_steps=[str(ran.cure)])
             return SplitResult(**case.fields(None, []) | about, attacks=[])
+
         evidence, attacks = self._identify(outcomes), []
         for index, (label, outcome) in enumerate(outcomes.items()):
             images, ranks = outcome.images / 255, evidence.ranks[index]
-            ssim = similarity.ssim(images, self.truths)
             saved = [
-                session.store.picture(f"reconstruction/{number}-{index}-{row}", image)
-                for row, image in enumerate(images)
+                session.store.picture(f"reconstruction/{number}-{index}-{row}", one) for row, one in enumerate(images)
             ]
+            each = zip(pictures, saved, similarity.ssim(images, self.truths).tolist(), ranks.tolist(), strict=True)
             attacks.append(
                 ReconstructionAttackResult(
                     name=outcome.attack.name,
                     label=label,
-                    ssim=ssim.mean(),
-                    ssim_interval=mean_interval(ssim),
-                    psnr=similarity.psnr(images, self.truths).mean(),
-                    mse=similarity.mse(images, self.truths).mean(),
-                    lpips=self._lpips(images, self.truths).mean() if self._lpips else None,
+                    adaptive=label.endswith(_ADAPTIVE),
+                    **self._likeness.figures(images),
                     rank1=(ranks == 1).mean(),
                     **vars(evidence.attacks[index]),
                     seconds=outcome.seconds,
                     queries=outcome.queries,
-                    pairs=[
-                        Pair(input=truth, image=image, ssim=value, rank=rank)
-                        for truth, image, value, rank in zip(
-                            pictures, saved, ssim.tolist(), ranks.tolist(), strict=True
-                        )
-                    ],
+                    pairs=[Pair(input=truth, image=image, ssim=ssim, rank=rank) for truth, image, ssim, rank in each],
                 )
             )
-        case = self._grade(split, evidence, attacks, [*shared_checks, ran])
+        case = self._grade(split, cut, evidence, attacks, [*shared_checks, ran])
         return SplitResult(**case.fields(evidence, list(outcomes)) | about, attacks=attacks)
 
     def _grade(
         self,
         split: str,
+        cut: Cut,
         evidence: Identification,
         attacks: Sequence[ReconstructionAttackResult],
         all_checks: Sequence[Check],
@@ -238,12 +254,13 @@ class ReconstructionSection:
             case.add(
                 "The inputs were sample photographs, not the model's own kind.", "Run again with --holdout IMAGES."
             )
-        if self.cast.feature_defense and not self.cast.feature_defense.adaptation():
-            case.add("The defense met no attack that adapts to it.", "Give the defense an `adaptation`.")
-        if not is_whole_cut(self.arena.target.unmasked.classifier, split, session.probe(self.arena.subject, 1)):
+        defense = self._defense(split)
+        if defense and defense.overrides("features") and not any(attack.adaptive for attack in attacks):
             case.add(
-                "A skip connection crosses this cut, and what it carries was not attacked.", "Cut between whole blocks."
+                "The defense met no attack that adapts to it.", "Give the defense an `adaptation`, and add `glass`."
             )
+        if not cut.whole:
+            case.add("Something crosses this cut that could not be read, or attacked.", "Cut between whole blocks.")
         if not case.reasons and not self._control_leaks:
             case.add(
                 "The same attacks fail on the first block too, undefended, so they are too weak.",
@@ -261,7 +278,8 @@ class ReconstructionSection:
 
     @cached_property
     def _control_leaks(self) -> bool:
-        if not (outcomes := self._attack(self.arena.client(self.arena.subject.info.splits[0]), None)[0]):
+        first = auto_splits(self.arena.subject.layers)[0]
+        if not (outcomes := self._attack(self.arena.client(self.arena.cut(first)), None)[0]):
             return False
         evidence = self._identify(outcomes)
         return leak_grade(evidence.strongest.score, evidence.p_value, self.arena.session.profile.thresholds) == "high"

@@ -50,12 +50,12 @@ def train_control(
                 torch.nn.init.kaiming_normal_(module.weight, mode="fan_out")
             elif reset := getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None)):
                 reset()
-    classifier = replace(subject.classifier, network=network)
+    classifier = replace(subject.classifier, network=network, detour=None)
     photos = _photos(images, [subject.class_names[index] for index in classes])
     recipe = Recipe(seed=store.seed, epochs=max(40, _FEWEST_STEPS // max(1, round(len(photos) / 64))))
     sha256 = _trained(classifier.at(head), subject, photos, recipe, store, TRAINING_THE_CONTROL, minutes * 60)
     info = subject.info.model_copy(update={"name": "the control", "sha256": sha256})
-    return replace(subject, classifier=classifier, info=info, key=digest(subject.key, sha256))
+    return replace(subject, classifier=classifier, info=info, defense=None, key=digest(subject.key, sha256))
 
 
 @dataclass(frozen=True)

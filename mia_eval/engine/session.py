@@ -38,7 +38,8 @@ class Session:
         return FramedPrior(loaded.prior, subject.side, self.host.device, framing)
 
     def public_for(self, subject: Subject) -> PublicImages | None:
-        return PublicImages(self.public, subject.classifier.preprocessing) if self.public else None
+        preprocessing = subject.classifier.preprocessing
+        return PublicImages(self.public, preprocessing, subject.class_names) if self.public else None
 
     def streams(self, purpose: object, rows: Sequence[object] = (0,)) -> Streams:
         return Streams.keyed([(self.profile.seed, purpose, row) for row in rows], self.host.device)

@@ -1,13 +1,15 @@
 """The model under audit, with its architecture, preprocessing and classes worked out."""
 
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from mia_eval.contracts.defenses import SplitDefense
 from mia_eval.data.sets import ImageSet
 from mia_eval.engine.class_names import possible_orders
 from mia_eval.engine.images import Data
@@ -24,9 +26,10 @@ from mia_eval.support.errors import InputError, gist, some
 from mia_eval.support.files import StrPath, digest
 from mia_eval.support.host import Host
 from mia_eval.support.tensors import tensors_sha256
-from mia_eval.target.classifier import Classifier, Preprocessing
+from mia_eval.target.classifier import Classifier, Detour, Preprocessing
 from mia_eval.target.detection import SIZES, Quiz, Trial, own_size
 from mia_eval.target.layers import Layer, auto_splits, run_layers
+from mia_eval.training.guarding import stored_defense
 
 _PREPROCESSING = {"size", "mean", "std", "crop", "channels"}
 
@@ -43,6 +46,7 @@ class Subject:
     key: str
     settings: Mapping[str, str]  # the keys under `model` that select this reading of the weights
     card: ModelCard | None
+    defense: SplitDefense | None = None  # as stored with the model. `classifier` has its typical effect
 
     @property
     def side(self) -> int:
@@ -94,16 +98,24 @@ def open_subject(model: Model, profile: Profile, data: Data, host: Host, *, trus
 def _open(opened: Opened, profile: Profile, data: Data, host: Host) -> Subject:
     probe = torch.rand(2, 3, 8, 8, generator=torch.Generator().manual_seed(0)).to(host.device)
     readings = _readings(opened, profile.model, data.truth, probe)
+    defense = None
+    if (card := opened.card) and card.split:
+        defense = stored_defense(card, opened.guard, readings[0].classifier, probe, opened.name)
+        readings = [
+            replace(readings[0], classifier=replace(readings[0].classifier, detour=Detour(card.split, defense.typical)))
+        ]
     reading, trial, shown = readings[0], None, None
     classifier, kind = reading.classifier, reading.classifier.outputs
     orders = {}
-    if kind != "embeddings":
+    if kind not in ("embeddings", "features"):
         orders = possible_orders(
             opened, reading.answers.shape[1], profile.data.class_names, data, binary=kind == "binary"
         )
     names: Sequence[str] = next(iter(orders), ())
 
-    if data.truth:
+    if kind == "features":  # it predicts nothing, so its classes are only the judge's
+        names = list(data.truth.classes) if data.truth else []
+    elif data.truth:
         quiz = Quiz(_for_quiz(data, kind), list(orders), host.device)
         reading, found = _most_accurate(readings, quiz)
         classifier, names = found.classifier, found.class_names
@@ -128,7 +140,7 @@ def _open(opened: Opened, profile: Profile, data: Data, host: Host) -> Subject:
     candidate, layers = reading.candidate, run_layers(classifier, probe)
     stated = any((profile.model.size, profile.model.mean, profile.model.std))
     source: Literal["measured", "stated", "stored", "assumed"]
-    source = ("stated" if stated else "stored") if reading.settled else "measured" if data.truth else "assumed"
+    source = ("stated" if stated else "stored") if reading.settled else "measured" if trial else "assumed"
     info = ModelInfo(
         name=printable(opened.name),
         sha256=opened.sha256,
@@ -137,19 +149,19 @@ def _open(opened: Opened, profile: Profile, data: Data, host: Host) -> Subject:
         alternatives=[str(one.candidate) for one in readings if one is not reading],
         left_out=list(map(printable, candidate.left_out)),
         outputs=kind,
-        classes=len(names),
+        classes=0 if kind == "features" else len(names),
         **vars(classifier.preprocessing),
         preprocessing=source,
         class_order=orders.get(tuple(names)),
         accuracy=shown.accuracy if shown else None,
         accuracy_on=("holdout" if data.holdout and (orders or not data.private) else "private") if shown else None,
         defense=opened.card.defense["name"] if opened.card and opened.card.defense else None,
-        splits=auto_splits(layers),
+        splits=[fixed] if (fixed := classifier.tap or (defense and defense.split)) else auto_splits(layers),
     )
     # A module's code is not in its weights, so its structure and its answers to a probe stand in for that.
     behaviour = (repr(classifier.network), tensors_sha256({"probe": reading.answers}), kind)
     key = digest(opened.sha256, opened.part, behaviour, vars(classifier.preprocessing))
-    return Subject(classifier, info, names, layers, trial, key, candidate.settings, opened.card)
+    return Subject(classifier, info, names, layers, trial, key, candidate.settings, card, defense)
 
 
 def _readings(opened: Opened, stated: ModelOptions, truth: ImageSet | None, probe: Tensor) -> list[_Reading]:
@@ -191,7 +203,7 @@ def _first_that_runs(
         preprocessing = Preprocessing(
             size, options.mean or assumed.mean, options.std or assumed.std, options.crop, channels
         )
-        classifier = Classifier(candidate.network, preprocessing)
+        classifier = Classifier(candidate.network, preprocessing, candidate.ends_at)
         try:
             answers = classifier(probe)
         except InputError:
@@ -199,10 +211,10 @@ def _first_that_runs(
         except Exception as error:  # the model's own code is running
             failures.append(f"{type(error).__name__}: {gist(error)}")
             continue
-        if answers.dim() != 2 or len(answers) != len(probe):
+        if answers.dim() < 2 or len(answers) != len(probe):
             raise InputError(
-                f"{name} gives outputs of shape {tuple(answers.shape[1:])} an image.",
-                "An audit needs a classifier or an embedder: one vector an image.",
+                f"{name} gives outputs of shape {tuple(answers.shape)} for {len(probe)} images.",
+                "An audit needs a classifier, an embedder or a client: one row of outputs an image.",
             )
         return classifier, answers
     raise InputError(
@@ -219,6 +231,12 @@ def _with_outputs(
     """Settle what the outputs are, and whether a sigmoid has squashed them."""
     kind: Outputs = stated or ("embeddings" if candidate.headless else "labels" if truth and truth.tags else "classes")
     served = classifier.served(probe)
+    if kind == "features" or served.dim() > 2:
+        if classifier.tap is None:  # a name for the whole, so that it can be a split
+            classifier = replace(
+                classifier, network=nn.Sequential(OrderedDict(client=classifier.network)), tap="client"
+            )
+        return replace(classifier, outputs="features")
     if served.shape[1] == 1 or kind == "binary":
         if served.shape[1] != 1 or kind == "embeddings":
             raise InputError(f"model.outputs is {kind}, but there are {served.shape[1]} outputs.", "Leave it out.")

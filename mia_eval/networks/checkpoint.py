@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,7 +17,7 @@ from mia_eval.support.files import replacing
 from mia_eval.support.options import Options
 from mia_eval.support.tensors import CarriesCode, Tensors, read_weights
 
-FORMAT = 1
+FORMAT = 2  # 1 had no `split` and no guard
 WHAT = "a classifier's weights, as saved by torch.save(model.state_dict(), path)"
 _NESTS = ("state_dict", "model_state_dict", "model")
 _AVERAGE = re.compile(r"ema|swa|averag|avg|teacher", re.IGNORECASE)
@@ -28,13 +28,14 @@ _DEEPEST = 8
 class ModelCard(Options):
     """What a model saved by `mia-eval train` says about itself."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     arch: str
     size: Size
     mean: Mean
     std: Std
     class_names: list[str]
     defense: dict[str, Any] | None = None
+    split: str | None = None  # where that defense sits, if it is one of a split point
     recipe: dict[str, Any]
     accuracy: float | None = None
 
@@ -44,12 +45,16 @@ class Checkpoint:
     contents: Tensors | nn.Module
     card: ModelCard | None = None
     part: str | None = None  # which set of weights this is, where the file has several
+    guard: Tensors = field(default_factory=dict)  # what its defense learnt
 
 
-def save_checkpoint(path: Path, network: nn.Module, card: ModelCard) -> None:
-    weights = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
+def save_checkpoint(path: Path, network: nn.Module, card: ModelCard, guard: nn.Module | None = None) -> None:
+    stored: dict[str, Any] = {"mia_eval": card.model_dump(mode="json")}
+    for key, module in (("state_dict", network), ("guard", guard)):
+        if module is not None:
+            stored[key] = {name: tensor.cpu().contiguous() for name, tensor in module.state_dict().items()}
     with replacing(path) as scratch, scratch.open("wb") as file:
-        torch.save({"mia_eval": card.model_dump(mode="json"), "state_dict": weights}, file)
+        torch.save(stored, file)
 
 
 def read_stored(path: Path, what: str, *, trust: bool) -> Any:
@@ -68,6 +73,7 @@ def read_stored(path: Path, what: str, *, trust: bool) -> Any:
 def read_checkpoint(path: Path, *, trust: bool = False, key: str | None = None) -> Checkpoint:
     stored = read_stored(path, WHAT, trust=trust)
     card = _card(stored, path)
+    guard = stored.pop("guard", {}) if card else {}
     chosen: list[str] = []
     others: list[str] = []
     heads: Tensors = {}
@@ -88,7 +94,7 @@ def read_checkpoint(path: Path, *, trust: bool = False, key: str | None = None) 
     if not _is_state_dict(stored):
         found = f"the keys {some(stored)}" if isinstance(stored, Mapping) and stored else f"a {type(stored).__name__}"
         raise InputError(f"{path} is not a model: it holds {found}.", f"Give the path of {WHAT}.")
-    return Checkpoint(in_float32({**stored, **heads}, path), card, part)
+    return Checkpoint(in_float32({**stored, **heads}, path), card, part, guard)
 
 
 def flat(name: str, stored: Any) -> Tensors:
@@ -174,9 +180,9 @@ def _is_state_dict(stored: object) -> bool:
 def _card(stored: object, path: Path) -> ModelCard | None:
     if not (isinstance(stored, Mapping) and isinstance(card := stored.get("mia_eval"), Mapping)):
         return None
-    if card.get("format") != FORMAT:
+    if card.get("format") not in range(1, FORMAT + 1):
         raise InputError(
-            f"{path} is in model format {card.get('format')}, and this mia-eval reads format {FORMAT}.",
+            f"{path} is in model format {card.get('format')}, and this mia-eval reads formats up to {FORMAT}.",
             "Upgrade mia-eval.",
         )
     return ModelCard.parse(card, str(path))

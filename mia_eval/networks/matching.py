@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import Any
 
 from torch import nn
@@ -19,6 +20,7 @@ from mia_eval.support.tensors import Tensors
 
 _AUXILIARY = ("AuxLogits.", "aux1.", "aux2.")  # heads that take part in training only
 _BOOKKEEPING = re.compile(r"criterion|loss|acc|metric|f1|auroc|cent(er|re)|n_averaged|^_?(mean|std)|normali[sz]e", re.I)
+_CLIENT = "For a client without its server: --set model.outputs=features --set model.arch=NAME"
 _OWN_CLASS = "For a class of your own: --set model.factory=package.module:function"
 
 
@@ -33,6 +35,7 @@ class Candidate:
     size: int | tuple[int, int] | None = None  # the only one that it takes
     usual: Assumed | None = None
     left_out: tuple[str, ...] = ()
+    ends_at: str | None = None  # the last module that has weights, in a client without its server
 
     @property
     def from_torchvision(self) -> bool:
@@ -52,10 +55,10 @@ def candidates(weights: Tensors, source: str, options: ModelOptions, **arguments
         build(options.arch, 2)  # says so if there is no such architecture
     cure = "Leave model.arch out to have it detected." if options.arch else _OWN_CLASS
     if not faults:
-        raise InputError(f"{source} fits no known architecture: its keys are {some(weights)}.", cure)
+        raise InputError(f"{source} fits no known architecture: its keys are {some(weights)}.", cure, _CLIENT)
     nearest = min(faults, key=lambda name: len(faults[name]))
     claim = f"does not fit {options.arch}" if options.arch else f"fits no known architecture. The nearest is {nearest}"
-    raise InputError(f"{source} {claim}: {some(faults[nearest])}.", cure)
+    raise InputError(f"{source} {claim}: {some(faults[nearest])}.", cure, _CLIENT)
 
 
 def load_into(network: nn.Module, weights: Tensors, source: str, maker: str) -> tuple[str, ...]:
@@ -73,13 +76,38 @@ def load_into(network: nn.Module, weights: Tensors, source: str, maker: str) -> 
     raise InputError(f"{source} does not fit {maker}: {some(fewest)}.", "Check model.arguments.")
 
 
+def client_alone(weights: Tensors, source: str, options: ModelOptions) -> Candidate:
+    """The first modules of a stated architecture. The rest of it holds zeros, and never runs."""
+    if not options.arch:
+        raise InputError(f"{source} is a client alone, which many architectures could begin with.", _CLIENT)
+    with Blank():
+        network = build(options.arch, 2, options.size)
+    for inside, _ in _layouts(weights):
+        _adapt_stem(network, inside)
+        state = network.state_dict()
+        given = [name for name in state if name in inside]
+        if given and len(given) == len(inside):
+            first = dict(list(state.items())[: list(state).index(given[-1]) + 1])
+            if wrong := _mismatches(first, inside):
+                raise InputError(f"{source} is not the start of {options.arch}: {some(wrong)}.", _CLIENT)
+            _load(network, inside)
+            holders = (".".join(given[-1].split(".")[:depth]) for depth in count(1))
+            end = next(
+                one
+                for one in holders
+                if all(key in first or COMPUTED.search(key) for key in state if key.startswith(f"{one}."))
+            )
+            return Candidate(options.arch, network, {"arch": options.arch}, ends_at=end)
+    raise InputError(f"{source} is not the start of {options.arch}: its keys are {some(weights)}.", _CLIENT)
+
+
 def _layouts(weights: Tensors) -> Iterator[tuple[Tensors, Tensors]]:
     """The weights as they are, then under each longer prefix that holds most of them, with the rest beside."""
     inside, outside = weights, dict[str, Any]()
     for _ in range(8):
         yield inside, outside
-        name, count = Counter(map(top, inside)).most_common(1)[0]
-        if 2 * count <= len(inside) or name in inside:
+        name, most = Counter(map(top, inside)).most_common(1)[0]
+        if 2 * most <= len(inside) or name in inside:
             return
         outside = {key: tensor for key, tensor in inside.items() if top(key) != name} | outside
         inside = {key.partition(".")[2]: tensor for key, tensor in inside.items() if top(key) == name}

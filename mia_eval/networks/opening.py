@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from os import fspath
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mia_eval.networks.checkpoint import ModelCard, flat, in_float32, read_checkpoint, read_stored
 from mia_eval.networks.heads import Misfit, possible_heads, twin, with_head
 from mia_eval.networks.hub import files_of, hub_name, open_hub_model
-from mia_eval.networks.matching import Candidate, candidates, load_into
+from mia_eval.networks.matching import Candidate, candidates, client_alone, load_into
 from mia_eval.networks.programs import Program, call_factory
 from mia_eval.profile.schema import ModelOptions
 from mia_eval.support.errors import InputError
@@ -36,6 +36,7 @@ class Opened:
     labels: Sequence[str] | None = None
     card: ModelCard | None = None
     part: str | None = None
+    guard: Tensors = field(default_factory=dict)
 
 
 def open_model(model: Model, options: ModelOptions, host: Host, *, trust: bool = False) -> Opened:
@@ -63,9 +64,11 @@ def _from_file(path: Path, head: Tensors, options: ModelOptions, trust: bool) ->
         network = call_factory(options.factory, options.arguments).cpu().float()
         left_out = load_into(network, contents, path.name, options.factory)
         found = [replace(one, left_out=left_out) for one in _as_candidates(network, head, options)]
+    elif options.outputs == "features":
+        found = [client_alone(contents, path.name, options)]
     else:
         found = candidates(contents | head, path.name, options)
-    return Opened(path.name, file_sha256(path), found, stored, None, card, checkpoint.part)
+    return Opened(path.name, file_sha256(path), found, stored, None, card, checkpoint.part, checkpoint.guard)
 
 
 def _from_hub(model: str, head: Tensors, options: ModelOptions, host: Host, trust: bool) -> Opened:

@@ -76,11 +76,11 @@ def call_factory(factory: str, arguments: Mapping[str, Any]) -> nn.Module:
         network = reduce(getattr, rest, names[first])(**arguments)
     except (Exception, SystemExit) as error:  # the user's own code is running
         raise InputError(
-            f"model.factory: {factory} failed with {type(error).__name__}: {gist(error)}.",
-            "It must be importable from here. Its keyword arguments go in model.arguments, such as {num_classes: 10}.",
+            f"The factory {factory} failed with {type(error).__name__}: {gist(error)}.",
+            "It must be importable from here. Its keyword arguments go in `arguments`, such as {num_classes: 10}.",
         ) from None
     finally:
         sys.path.remove(folder)
     if not isinstance(network, nn.Module):
-        raise InputError(f"model.factory: {factory} returned a {type(network).__name__}.", "Return a torch.nn.Module.")
+        raise InputError(f"The factory {factory} returned a {type(network).__name__}.", "Return a torch.nn.Module.")
     return network

@@ -1,10 +1,13 @@
 """The tiny world that the conformance suite tries plugins in: smooth 16-pixel images, and a linear model of them."""
 
+import io
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from functools import cache, partial
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -12,20 +15,23 @@ from mia_eval.contracts.attacks import (
     Attack,
     InversionAttack,
     InversionContext,
+    PublicImages,
     ReconstructionAttack,
     ReconstructionContext,
 )
-from mia_eval.contracts.defenses import Defense
+from mia_eval.contracts.defenses import Defense, SplitDefense
 from mia_eval.contracts.framing import FramedPrior
 from mia_eval.contracts.priors import Prior, PriorPlugin
 from mia_eval.data.pixels import resize, to_bytes
+from mia_eval.data.sets import ImageSet, Photo
 from mia_eval.engine.attacking import feature_error
 from mia_eval.search.streams import Streams
 from mia_eval.support.host import Host, Weights
 from mia_eval.support.tensors import Tensors, tensors_sha256
 from mia_eval.target.access import Client, ClientView, Target, TargetView
 from mia_eval.target.classifier import Classifier, Preprocessing
-from mia_eval.target.tuning import Tuned
+from mia_eval.target.cuts import cut_at
+from mia_eval.training.guarding import as_deployed
 from mia_eval.training.loop import Examples, Recipe, fit
 
 _HOST = Host(torch.device("cpu"), offline=True)
@@ -63,6 +69,16 @@ def _planted() -> Classifier:
     return Classifier(network.eval().requires_grad_(False), Preprocessing(_SIZE, (0.5,) * 3, (0.5,) * 3))
 
 
+@cache
+def _public() -> PublicImages:
+    """Each is a third of the way from one class's image to another image."""
+    labels, photos = torch.arange(96) % _CLASSES, []
+    for label, image in zip(labels.tolist(), images(_CLASSES)[labels].lerp(images(200)[-96:], 0.35), strict=True):
+        Image.fromarray(to_bytes(image).permute(1, 2, 0).numpy()).save(file := io.BytesIO(), "PNG")
+        photos.append(Photo("", str(label), partial(bytes, file.getvalue())))
+    return PublicImages(ImageSet("", photos), _planted().preprocessing, list(map(str, range(_CLASSES))))
+
+
 class Bench:
     """Runs an attack as the engine would. `results` holds what each run returned."""
 
@@ -84,8 +100,7 @@ class Bench:
 
     def reconstruct(self, rows: list[int]) -> Tensor:
         assert isinstance(self.attack, ReconstructionAttack)
-        cut = self.model.at("stem")
-        client = Client(cut, Tuned(cut, cut), 256)
+        client = Client.prepare(cut_at(self.model, "stem", images(2)), images(8), bfloat16=False)
 
         def context(_: list[int], **shared: Any) -> ReconstructionContext:
             return ReconstructionContext(
@@ -97,11 +112,12 @@ class Bench:
 
     def _ready(self, context: Callable[..., Any], rows: list[int]) -> Any:
         def made(rows: list[int], artefacts: Mapping[str, Tensors], rng: Streams) -> Any:
-            return context(rows, prior=self.prior, public=None, artefacts=artefacts, rng=rng)
+            return context(rows, prior=self.prior, public=_public(), artefacts=artefacts, rng=rng)
 
         if self._artefacts is None:
-            recipes = self.attack.prepare().items()
-            self._artefacts = {name: one.make(made(rows, {}, Streams.keyed([name]))) for name, one in recipes}
+            self._artefacts = {}
+            for name, recipe in self.attack.prepare().items():
+                self._artefacts[name] = recipe.make(made(rows, self._artefacts, Streams.keyed([name])))
         return made(rows, self._artefacts, Streams.keyed(("run", row) for row in rows))
 
     def untouched(self) -> bool:
@@ -125,10 +141,15 @@ class JudgeStand:
         return _planted().at("head"), _NO_WEIGHTS
 
 
-def learns_under(defense: Defense) -> bool:
+def trained_under(defense: Defense) -> tuple[Defense, float]:
+    """The defense as training leaves it, and the accuracy with it at work."""
     model, labels = _planted(), torch.arange(_CLASSES).repeat(16)
-    model.network.get_parameter("head.weight").zero_()
+    if isinstance(defense, SplitDefense):
+        defense = defense.model_copy(update={"split": "stem"})
+    if not getattr(defense, "fine_tunes", False):
+        model.network.get_parameter("head.weight").zero_()
     examples = images(_CLASSES)[labels] + 0.02 * torch.randn(len(labels), 3, _SIZE, _SIZE)
     recipe = Recipe(epochs=20, batch=16, learning_rate=0.01, augment=False)
     fit(model, Examples(to_bytes(examples), labels), recipe, _HOST, defense=defense)
-    return bool((model(examples).argmax(1) == labels).float().mean() > 0.5)
+    deployed = as_deployed(model, "stem", defense, Streams.keyed([0])) if isinstance(defense, SplitDefense) else model
+    return defense, float((deployed(examples).argmax(1) == labels).float().mean())

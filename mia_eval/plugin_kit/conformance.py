@@ -150,7 +150,8 @@ def _defense(defense: Defense) -> Rules:
     methods = ("loss", "training_step", "features", "outputs")
     yield defense.overrides(*methods), f"It must override one of {', '.join(methods)}."
     if defense.overrides("loss", "training_step"):
-        yield bench.learns_under(defense), "A tiny model must still learn an easy task under it."
+        defense, accuracy = bench.trained_under(defense)
+        yield accuracy > 0.5, "A tiny model must still learn an easy task under it."
     features, rows = bench.images(3), Streams.keyed(range(3))
     sent = defense.features(features.clone(), rows)
     yield len(sent) == 3 and sent.isfinite().all(), "`features` must give finite values for each image."
@@ -158,6 +159,7 @@ def _defense(defense: Defense) -> Rules:
     yield torch.allclose(alone, sent[2:], atol=1e-5), "What is sent must depend on its own image and stream alone."
     if loss := defense.adaptation():
         yield loss(features, sent).shape == (3,), "`adaptation` must give one loss an image."
+    yield defense.undo(sent).shape == sent.shape, "`undo` must keep the shape of what was sent."
     served = defense.outputs(features.flatten(1)[:, :5].log_softmax(1), rows)
     whole = served.shape == (3, 5) and torch.allclose(served.exp().sum(1), torch.ones(3), atol=1e-2)
     yield whole, "`outputs` must give log-probabilities."

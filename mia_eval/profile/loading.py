@@ -1,6 +1,7 @@
 """From a profile's name or file to a validated profile."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from importlib.resources import files
@@ -14,7 +15,7 @@ from mia_eval.support.errors import InputError, some, suggest
 from mia_eval.support.files import StrPath, package_folder
 
 DEFAULT_PROFILE = "faces-quick"
-_PATH_KEYS = ("weights", "class_names", "lpips", "head_file", "images")
+_PATH_KEYS = ("weights", "class_names", "lpips", "niqe", "head_file", "images")
 
 
 def shipped_profiles() -> dict[str, Path]:
@@ -64,15 +65,14 @@ class ProfileSource:
     def for_audit(self, *, on_cpu: bool = False, trust: bool) -> Profile:
         """As `resolve`, but a factory is code. The user may name one, and a file only if it is trusted."""
         profile = self.resolve(on_cpu=on_cpu)
-        typed = apply_overrides({}, [pair for pair in self.overrides if pair[0].partition(".")[0] == "model"])
-        for key in ("factory", "arguments"):
-            if (
-                not trust
-                and profile.model.factory
-                and getattr(profile.model, key) not in ({}, typed.get("model", {}).get(key))
+        typed = [pair for key, value in self.overrides for pair in _leaves(value, key.split("."))]
+        for holder in _with_factory(profile.model_dump()):
+            wanted = _leaves({key: holder.get(key) or {} for key in ("factory", "arguments")}, [])
+            if not trust and not all(
+                any(own[-len(path) :] == path and given == value for own, given in typed) for path, value in wanted
             ):
                 raise InputError(
-                    f"The profile {self.name} sets model.{key}, and {profile.model.factory} would run as code.",
+                    f"The profile {self.name} names a factory or its arguments: {holder['factory']} would run as code.",
                     "If you trust that file as you would a program, add --trust-model.",
                 )
         return profile
@@ -82,6 +82,23 @@ class ProfileSource:
         shipped = shipped_profiles()
         name = next((path.stem for path, _ in reversed(self.layers) if shipped.get(path.stem) == path), None)
         return ProfileSource.read(name) if name else None
+
+
+def _with_factory(node: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(node, dict) and node.get("factory"):
+        yield node
+    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+        yield from _with_factory(child)
+
+
+def _leaves(node: Any, path: list[str]) -> Iterator[tuple[list[str], Any]]:
+    """Each plain value, with the keys that lead to it."""
+    if isinstance(node, dict):
+        yield from (leaf for key, child in node.items() for leaf in _leaves(child, [*path, key]))
+    elif isinstance(node, list):
+        yield from (leaf for child in node for leaf in _leaves(child, path))
+    else:
+        yield path, node
 
 
 def _locate(wanted: str, child: Path | None) -> Path:

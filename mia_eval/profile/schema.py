@@ -74,7 +74,7 @@ Std = Annotated[tuple[PositiveFloat, PositiveFloat, PositiveFloat], BeforeValida
 
 Channels = Literal["rgb", "bgr", "grey"]
 Activation = Literal["relu", "gelu", "silu", "leaky-relu", "hardswish", "tanh", "none"]
-Outputs = Literal["classes", "binary", "labels", "embeddings"]
+Outputs = Literal["classes", "binary", "labels", "embeddings", "features"]
 
 
 class Assumed(Options):
@@ -137,6 +137,7 @@ class ReconstructionOptions(Options):
     deployed: Names = Field(default_factory=list)
     images: PositiveInt = 40
     lpips: bool | str = True
+    niqe: str | None = None
     attacks: Choices
     defense: Choice | None = None
 

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from mia_eval.report.findings import AlignmentResult, ReconstructionResult, Report
+from mia_eval.report.findings import AlignmentResult, ReconstructionResult, Report, SplitResult
 from mia_eval.support.files import replacing
 
 _GREY = "#666666"
@@ -29,7 +29,7 @@ def write_charts(report: Report, folder: Path) -> dict[str, str]:
 
 
 def _by_depth(result: ReconstructionResult) -> Figure:
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    figure = Figure(figsize=(8, 3.9), layout="constrained")
     quality, matched = figure.subplots(1, 2)
     labels = dict.fromkeys(attack.label for split in result.splits for attack in split.attacks)
     for number, label in enumerate(labels):
@@ -38,14 +38,22 @@ def _by_depth(result: ReconstructionResult) -> Figure:
         _line(quality, number, label, places, [one.ssim for _, one in found], [one.ssim_interval for _, one in found])
         _line(matched, number, label, places, [one.score for _, one in found], [one.interval for _, one in found])
     quality.axhline(result.floor_ssim, color=_GREY, linestyle=":", label="no information")
+    if result.ceiling:
+        quality.axhline(result.ceiling.ssim, color=_GREY, linestyle="--", label="the prior's ceiling")
     for axes, title, top in (
         (quality, "Likeness to the input (SSIM)", 1),
         (matched, "Picked from a line-up (score)", 100),
     ):
-        axes.set_xticks(range(len(result.splits)), [_literal(split.split) for split in result.splits], rotation=20)
-        _finish(axes, title, "Split point, from shallow to deep", top)
-    quality.legend(frameon=False)
+        axes.set_xticks(range(len(result.splits)), list(map(_cut, result.splits)), fontsize=8)
+        _finish(axes, title, "Split, the client's compute, and what is sent", top)
+    figure.legend(*quality.get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=4, fontsize=9)
     return figure
+
+
+def _cut(split: SplitResult) -> str:
+    name = split.split if len(split.split) <= 12 else f"…{split.split[-11:]}"
+    costs = (split.compute is not None and f"{split.compute:.0%}", split.bytes and f"{split.bytes / 1000:,.0f} kB")
+    return "\n".join([_literal(name), *(cost for cost in costs if cost)])
 
 
 def _along_attack(result: AlignmentResult) -> Figure:

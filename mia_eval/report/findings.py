@@ -127,17 +127,28 @@ class Pair(Finding):
     rank: int
 
 
-class ReconstructionAttackResult(Finding):
-    name: str
-    label: str
+class Rebuilt(Finding):
+    """How like the inputs a set of images is, and how well they are matched."""
+
     ssim: float
     ssim_interval: Interval | None
     psnr: float
+    psnr_interval: Interval | None = None
     mse: float
+    mse_interval: Interval | None = None
     lpips: float | None
+    lpips_interval: Interval | None = None
+    niqe: float | None = None
+    niqe_interval: Interval | None = None
     rank1: float
     score: float
     interval: Interval
+
+
+class ReconstructionAttackResult(Rebuilt):
+    name: str
+    label: str
+    adaptive: bool = False
     seconds: float
     queries: int
     pairs: list[Pair]
@@ -149,6 +160,12 @@ class SplitResult(Graded):
     shape: list[int]
     precision: str
     attacks: list[ReconstructionAttackResult]
+    skips: list[list[int]] = []  # the shapes of what else crosses the cut
+    bytes: int | None = None  # for one image, in float32
+    compute: float | None = None  # the client's share of the operations
+    defense: str | None = None
+    accuracy: float | None = None  # the task's, with that defense at work
+    distortion: float | None = None  # how far the defense moves the features, in their deviations
 
 
 class ReconstructionResult(Finding):
@@ -160,6 +177,9 @@ class ReconstructionResult(Finding):
     floor_ssim: float
     thumbnail_ssim: float
     splits: list[SplitResult]
+    floor: Rebuilt | None = None  # the prior's typical image, which knows nothing of the input
+    ceiling: Rebuilt | None = None  # the prior fitted to the true pixels
+    shallowest_unbroken: str | None = None
 
 
 class AlignmentPoint(Finding):

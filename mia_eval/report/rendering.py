@@ -30,6 +30,7 @@ def write_report(report: Report, folder: Path) -> None:
         "charts": write_charts(report, folder),
         "inversion": report.inverted,
         "people": sorted(report.inverted.classes, key=_exposure) if report.inverted else [],
+        "measures": _measures(report),
         "headings": HEADINGS,
         "untested": list(_untested(report)),
         "profile_yaml": dump_yaml(report.provenance.profile),
@@ -91,6 +92,13 @@ def _markdown_text(value: object) -> str:
         return value
     text = html.escape(printable(str(value)), quote=False)
     return re.sub(r"[\\`*\[\]|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", r"\\\g<0>", text)
+
+
+def _measures(report: Report) -> dict[str, str]:
+    """The measures of likeness that were taken, and how to print each."""
+    attacks = [one for split in report.reconstruction.splits for one in split.attacks] if report.reconstruction else []
+    forms = {"ssim": ".2f", "psnr": ".1f", "mse": ".4f", "lpips": ".2f", "niqe": ".1f"}
+    return {name: form for name, form in forms.items() if any(getattr(one, name) is not None for one in attacks)}
 
 
 def _exposure(person: ClassResult) -> tuple[float, float]:

@@ -15,6 +15,7 @@ from platformdirs import user_cache_path
 from mia_eval.support.console import note, progress
 from mia_eval.support.errors import InputError, Unavailable, gist
 from mia_eval.support.files import digest, file_sha256, is_disk_full, replacing, write_text
+from mia_eval.support.resume import Resume
 
 _TIMEOUT_SECONDS = 20
 
@@ -39,6 +40,7 @@ class Host:
     device: torch.device
     offline: bool = False
     purpose: Literal["audit", "fetch", "dry run"] = "audit"
+    resume: Resume = field(default_factory=Resume, compare=False)  # where `prior fit` may keep its state
     missing: list[str] = field(default_factory=list, compare=False)  # the downloads that were wanted and not made
 
     @classmethod

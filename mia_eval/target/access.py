@@ -1,16 +1,20 @@
 """What an attack may see of the target. Views prevent mistakes and count queries; they are no sandbox."""
 
+import math
 from collections.abc import Callable, Set
+from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from mia_eval.support.batches import fit_batch, map_batches
 from mia_eval.support.errors import InputError
-from mia_eval.target.classifier import Classifier, log_probabilities
+from mia_eval.target.classifier import Classifier, Detour, log_probabilities
+from mia_eval.target.cuts import Cut
 from mia_eval.target.tuning import Tuned, tune
 from mia_eval.target.unmasking import Unmasked, unmask
 
@@ -46,6 +50,8 @@ class Target:
     @classmethod
     def prepare(cls, original: Classifier, probe: Tensor, *, bfloat16: bool) -> "Target":
         """`probe` holds a few images that are not private."""
+        if original.outputs == "features":  # a client alone has no logits
+            return cls(original, Unmasked(original), Tuned(original, original), 0, 1)
         with torch.random.fork_rng():  # a model may add noise of its own
             torch.manual_seed(0)
             unmasked = unmask(original, probe)
@@ -117,11 +123,17 @@ class TargetView(_View):
 
 @dataclass(frozen=True)
 class Client:
-    """The model up to a split point."""
+    """The model up to a split point. `shapes` are those of the tensors that cross it."""
 
     original: Classifier
     tuned: Tuned
     batch: int
+    shapes: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def prepare(cls, cut: Cut, probe: Tensor, *, bfloat16: bool) -> "Client":
+        tuned = tune(cut.classifier, probe, bfloat16=bfloat16)
+        return cls(cut.classifier, tuned, fit_batch(tuned.fast, probe[:1]), cut.shapes)
 
     @torch.no_grad()
     def send(self, images: Tensor) -> Tensor:
@@ -129,13 +141,22 @@ class Client:
 
 
 class ClientView(_View):
-    """The layers before a split point, as a reconstruction attack sees them."""
+    """The layers before a split point, as a reconstruction attack sees them.
+
+    Where skip connections cross the cut, an image's features are one flat row, and `unpack` gives their `shapes`.
+    """
 
     def __init__(self, client: Client, access: Set[Access], defend: Callable[[Tensor], Tensor] | None = None) -> None:
         super().__init__(access, client.batch)
         self.size = client.original.preprocessing.side
+        self.shapes = client.shapes
+        self.bfloat16 = client.tuned.precision == "bfloat16"
         self._client = client
         self._defend = defend
+
+    def unpack(self, features: Tensor) -> list[Tensor]:
+        parts = features.flatten(1).split([math.prod(shape) for shape in self.shapes], dim=1)
+        return [part.unflatten(1, shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
     def query(self, images: Tensor) -> Tensor:
         """What the client would send, defense included, in float32 and with no gradient."""
@@ -148,12 +169,15 @@ class ClientView(_View):
         self._spend(Access.CLIENT_GRADIENTS, len(images))
         return self._client.tuned.fast(images)
 
-    @torch.no_grad()
     def server(self, features: Tensor) -> Tensor:
-        """The log-probabilities that the layers after the split give for these features."""
+        """The log-probabilities that the layers after the split give, differentiable in these features."""
         self._spend(Access.SERVER, 0)
-        whole = self._client.original
-        pending = [features.clone()]
-        split = whole.network.get_submodule(str(whole.tap))
-        with split.register_forward_hook(lambda *_: pending.pop() if pending else None):
-            return log_probabilities(whole.at(None)(features.new_zeros(len(features), 3, self.size, self.size)))
+        cut = self._client.original
+        if cut.outputs == "features":
+            raise InputError("This attack needs the server's layers, and the model is a client alone.", "Use another.")
+        sent, *skipping = self.unpack(features)
+        whole = replace(cut.at(None), detour=Detour(str(cut.tap), lambda _: sent))
+        with ExitStack() as hooks:  # the client runs on a blank image, and all that it passes on is overwritten
+            for port, part in zip(cut.skips, skipping, strict=True):
+                hooks.enter_context(whole.watch(port, partial(lambda part, seen: seen.copy_(part), part)))
+            return log_probabilities(whole(features.new_zeros(len(features), 3, self.size, self.size)))

@@ -1,11 +1,14 @@
 """The differentiable wrapper that takes images in [0, 1] to a network's outputs, or to any module's."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
 
 from mia_eval.data.pixels import Size, height_and_width, resize
 from mia_eval.networks.heads import main_output
@@ -48,6 +51,24 @@ class Bridge:
     gain: float
 
 
+@dataclass(frozen=True)
+class Port:
+    """One tensor among a module's inputs or outputs, at one of its calls."""
+
+    module: str
+    is_input: bool
+    call: int
+    index: int
+
+
+@dataclass(frozen=True)
+class Detour:
+    """A change to the first output of one module: a defense at its split. A tap there reads the output unchanged."""
+
+    module: str
+    change: Callable[[Tensor], Tensor]
+
+
 class _Reached(BaseException):
     """Ends a forward pass at the tapped module. Not an Exception, so that a network's own handlers let it by."""
 
@@ -61,6 +82,7 @@ class Classifier:
     """A frozen network behind its preprocessing. With a `tap`, it stops at that module's first output.
 
     A binary model's one logit is given as two. `squashed` says that a sigmoid ends the network, and is undone.
+    With `skips`, the tapped output and theirs are given flattened, side by side.
     """
 
     network: nn.Module
@@ -71,12 +93,14 @@ class Classifier:
     layout: torch.memory_format = torch.contiguous_format
     outputs: Outputs = "classes"
     squashed: bool = False
+    skips: tuple[Port, ...] = ()
+    detour: Detour | None = None
 
     def __call__(self, images: Tensor) -> Tensor:
         return self.read(images)[1]
 
     def at(self, tap: str | None) -> "Classifier":
-        return replace(self, tap=tap)
+        return replace(self, tap=tap, skips=())
 
     def normalise(self, images: Tensor) -> Tensor:
         mean, std = images.new_tensor([self.preprocessing.mean, self.preprocessing.std])[..., None, None]
@@ -100,19 +124,47 @@ class Classifier:
 
     def _run(self, images: Tensor) -> tuple[tuple[Any, ...], Tensor]:
         inputs = self.normalise(images).to(self.dtype, memory_format=self.layout)
+        crossing: dict[Port, Tensor] = {}
         with ExitStack() as hooks:
+            for port in self.skips:  # copied, since a later layer may work in place
+                hooks.enter_context(self.watch(port, lambda seen, port=port: crossing.update({port: seen.clone()})))  # type: ignore[misc]
             if self.bridge:
                 hooks.enter_context(self._bridged(self.bridge, inputs))
             if self.tap is not None:
                 hooks.enter_context(self.network.get_submodule(self.tap).register_forward_hook(_stop))
+            if self.detour:
+                hooks.enter_context(self._diverted(self.detour))
             try:
                 output = self.network(inputs)
             except _Reached as reached:
-                return reached.inputs, _sent(reached.output, str(self.tap))
+                parts = [_sent(reached.output, str(self.tap)), *(crossing[port].float() for port in self.skips)]
+                return reached.inputs, torch.cat([part.flatten(1) for part in parts], 1) if self.skips else parts[0]
         if self.tap is not None:
             raise InputError(f"The module '{self.tap}' never runs.", "Name one that does: see mia-eval inspect.")
         output = main_output(self.network, output).float()
         return (), output.reshape(len(output), -1) if output.dim() == 1 or output.shape[2:] == (1, 1) else output
+
+    def watch(self, port: Port, see: Callable[[Tensor], object]) -> torch.utils.hooks.RemovableHandle:
+        module, calls = self.network.get_submodule(port.module), count()
+
+        def hook(_: nn.Module, arguments: Any, output: Any = None) -> None:
+            if next(calls) == port.call:
+                see(tree_leaves(arguments if port.is_input else output)[port.index])
+
+        return module.register_forward_pre_hook(hook) if port.is_input else module.register_forward_hook(hook)
+
+    def _diverted(self, detour: Detour) -> torch.utils.hooks.RemovableHandle:
+        calls = count()
+
+        def divert(_: nn.Module, __: Any, output: Any) -> Any:
+            if next(calls):
+                return output
+            sent = first_tensor(output)
+            with torch.autocast(sent.device.type, enabled=False):
+                changed = detour.change(sent.float()).to(sent.dtype, copy=True)
+            return tree_map(lambda one: changed if one is sent else one, output)
+
+        return self.network.get_submodule(detour.module).register_forward_hook(divert)
 
     def _bridged(self, bridge: Bridge, inputs: Tensor) -> torch.utils.hooks.RemovableHandle:
         def straight_through(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from mia_eval.support.batches import map_batches
 from mia_eval.support.errors import InputError, suggest
@@ -66,16 +65,6 @@ def in_depth_order(splits: Sequence[str], layers: Sequence[Layer]) -> list[str]:
                 f"The model has no module '{split}' that runs and gives one tensor an image.", suggest(split, names)
             )
     return [name for name in names if name in splits]
-
-
-def is_whole_cut(classifier: Classifier, split: str, images: Tensor) -> bool:
-    """Whether all that reaches the output passes through this module, with no skip connection around it."""
-    module = classifier.network.get_submodule(split)
-    with (
-        module.register_forward_hook(lambda _, __, output: tree_map_only(Tensor, Tensor.detach, output)),
-        torch.enable_grad(),
-    ):
-        return not classifier(images.clone().requires_grad_()).requires_grad
 
 
 def batchnorm_mismatch(classifier: Classifier, images: Tensor) -> float | None:

@@ -46,8 +46,9 @@ def _chained(classifier: Classifier) -> Iterator[tuple[str, str]]:
         source = node.args[0] if node.args else None
         if isinstance(source, fx.Node) and source.op == "call_module" and len(source.users) == 1:
             first, second = str(source.target), str(node.target)
-            tapped = [f"{name}.".startswith(f"{classifier.tap}.") for name in (first, second)]
-            if uses[first] == uses[second] == 1 and tapped != [True, False]:
+            ends = [classifier.tap, classifier.detour and classifier.detour.module]
+            parted = any(f"{first}.".startswith(f"{end}.") and not f"{second}.".startswith(f"{end}.") for end in ends)
+            if uses[first] == uses[second] == 1 and not parted:
                 yield first, second
 
 

@@ -1,23 +1,28 @@
 """`mia-eval train`: from a folder of images to a model file that describes itself."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import nn
 
-from mia_eval.contracts.defenses import Defense
-from mia_eval.contracts.registry import create
+from mia_eval.contracts.defenses import Defense, SplitDefense
+from mia_eval.contracts.registry import create, source_sha256
 from mia_eval.data.sets import ImageSet, Photo, load_photos
 from mia_eval.networks.catalogue import build, last_layer
 from mia_eval.networks.checkpoint import ModelCard, read_checkpoint, save_checkpoint
 from mia_eval.networks.matching import candidates
 from mia_eval.profile.overrides import Overrides, apply_overrides, parse_overrides
 from mia_eval.profile.schema import Choice, Mean, ModelOptions, Size, Std
+from mia_eval.search.streams import Streams
 from mia_eval.support.errors import InputError, some
 from mia_eval.support.files import StrPath, existing_file, new_file
 from mia_eval.support.host import Host
+from mia_eval.support.resume import resumable
+from mia_eval.support.tensors import tensors_sha256
 from mia_eval.target.classifier import Classifier, Preprocessing
 from mia_eval.target.detection import Quiz, takes
+from mia_eval.training.guarding import as_deployed, placed
 from mia_eval.training.loop import Examples, Recipe, fit
 
 
@@ -66,25 +71,36 @@ def train(
     classifier = new_classifier(job.arch, len(names), Preprocessing(job.size, job.mean, job.std), job.seed)
     if job.init:
         _start_from(classifier.network, job.init, job.arch)
-    fit(
-        classifier,
-        examples_of(images.photos, names, classifier.preprocessing),
-        job,
-        host,
-        defense=plugin,
-        public=strangers,
+    split = None
+    if isinstance(plugin, SplitDefense):
+        plugin = placed(plugin, classifier)
+        split = plugin.split
+    train_with = partial(
+        fit, classifier, examples_of(images.photos, names, classifier.preprocessing), host=host, public=strangers
     )
-    card = ModelCard(
-        arch=job.arch,
-        size=job.size,
-        mean=job.mean,
-        std=job.std,
-        class_names=names,
-        defense=plugin.spec() if plugin else None,
-        recipe=job.model_dump(mode="json", include={*Recipe.model_fields}),
-        accuracy=Quiz(unseen, [names], host.device).measure(classifier).accuracy if unseen else None,
-    )
-    save_checkpoint(path, classifier.network, card)
+    with resumable(path) as resume:
+        start = (tensors_sha256(classifier.network.state_dict()), images.sha256, strangers and strangers.sha256)
+        part = partial(resume.part, job.model_dump(mode="json"), start, host.device.type, source_sha256(plugin))
+        recipe: Recipe = job
+        if isinstance(plugin, SplitDefense) and plugin.fine_tunes and not job.init:
+            train_with(job, resume=part("first"))
+            recipe = job.model_copy(update={"epochs": -(-job.epochs // 4), "learning_rate": job.learning_rate / 5})
+        train_with(recipe, defense=plugin, resume=part(), name=f"Training with {plugin.name}" if plugin else "Training")
+
+        deployed = (
+            as_deployed(classifier, split, plugin, Streams.keyed([job.seed], host.device))
+            if plugin and split
+            else classifier
+        )
+        card = ModelCard(
+            **job.model_dump(include={"arch", "size", "mean", "std"}),
+            class_names=names,
+            defense=plugin.spec() if plugin else None,
+            split=split,
+            recipe=job.model_dump(mode="json", include={*Recipe.model_fields}),
+            accuracy=Quiz(unseen, [names], host.device).measure(deployed).accuracy if unseen else None,
+        )
+        save_checkpoint(path, classifier.network, card, plugin.learnt if isinstance(plugin, SplitDefense) else None)
     return card
 
 
@@ -104,7 +120,7 @@ def examples_of(photos: Sequence[Photo], names: Sequence[str], preprocessing: Pr
 
 
 def _start_from(network: nn.Module, file: str, arch: str) -> None:
-    """Take every weight but the head's from another model of this architecture."""
+    """Take the weights of another model of this architecture, and its head too if that has as many classes."""
     weights = read_checkpoint(existing_file(file, "the weights to start from")).contents
     weights = weights if isinstance(weights, dict) else weights.state_dict()
     start = candidates(weights, file, ModelOptions(arch=arch, activation="relu"))[0].network.state_dict()
@@ -115,5 +131,5 @@ def _start_from(network: nn.Module, file: str, arch: str) -> None:
         if not name.startswith(head) and start.get(name, torch.empty(0)).shape != state[name].shape
     ]:
         raise InputError(f"{file} differs from {arch} in {some(odd)}.", "Give weights made for this size, in colour.")
-    state.update({name: start[name] for name in state if not name.startswith(head)})
+    state.update({name: start[name] for name in state if name in start and start[name].shape == state[name].shape})
     network.load_state_dict(state)

@@ -5,12 +5,13 @@ import time
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from mia_eval.contracts.defenses import Batch, Defense, Training
+from mia_eval.contracts.defenses import Batch, Change, Defense, SplitDefense, Training
 from mia_eval.data.sets import ImageSet
 from mia_eval.search.streams import Streams
 from mia_eval.search.views import random_views
@@ -20,7 +21,8 @@ from mia_eval.support.errors import InputError
 from mia_eval.support.host import Host
 from mia_eval.support.options import Options
 from mia_eval.support.rehearsal import rehearsed
-from mia_eval.target.classifier import Classifier
+from mia_eval.support.resume import Resume
+from mia_eval.target.classifier import Classifier, Detour
 from mia_eval.target.rewrites import channels_last
 
 
@@ -53,47 +55,91 @@ def fit(
     public: ImageSet | None = None,
     seconds: float = math.inf,
     name: str = "Training",
+    resume: Resume | None = None,
 ) -> None:
     """Train the classifier's network in place, and leave it frozen. If `seconds` run short, the schedule hurries."""
-    network, device, count = classifier.network, host.device, len(examples.labels)
-    network.to(device)
-    if _runs_channels_last(classifier, examples.images[:2].to(device) / 255):
+    network, device, count, resume = classifier.network, host.device, len(examples.labels), resume or Resume()
+    rng = Streams.keyed([("training", recipe.seed, index) for index in range(count)], device)
+    batches = max(1, min(round(count / recipe.batch), count // 2))  # even batches: BatchNorm cannot train on one image
+    steps, started = recipe.epochs * batches, time.monotonic()
+
+    def learn(rows: Tensor, done: float, part: slice) -> Tensor:
+        images = examples.images[rows[part]].to(device) / 255
+        if recipe.augment:
+            images = random_views(images, rng[rows[part]], scale=(0.8, 1.0), ratio=(0.9, 1.1), flip=0.5, degrees=5)
+        return step(Batch(images, examples.labels[rows[part]].to(device), done, rng[rows[part]]))
+
+    with progress(name, steps) as advance, torch.random.fork_rng():
+        torch.manual_seed(recipe.seed)
+        training = _training(classifier, examples.images[:2].to(device) / 255, recipe, host, defense, public)
+        step = (defense or Defense()).training_step(training)
+        first = _restore(resume.load(), training, rng)
+        advance(first * batches)
+        order = (rows for _ in range(first, recipe.epochs) for rows in torch.randperm(count).tensor_split(batches))
+        for index, rows in rehearsed(enumerate(order, first * batches)):
+            done = index / steps if index < 10 else max(index / steps, (time.monotonic() - started) / seconds)
+            if done >= 1:
+                break
+            for group in training.optimiser.param_groups:
+                group["lr"] = recipe.learning_rate * _one_cycle(done)
+            *_, loss = in_batches(partial(learn, rows, done), len(rows), len(rows))  # in halves, if memory runs out
+            if (index + 1) % batches == 0:
+                if not loss.isfinite():
+                    raise InputError("Training diverged: the loss is not finite.", "Try --set learning_rate=0.005.")
+                resume.save(partial(_state, training, rng, (index + 1) // batches), now=index + 1 == steps)
+            advance(1)
+    for module in (network, training.kept.get("guard")):
+        if module is not None:
+            module.zero_grad()
+            module.to(memory_format=torch.contiguous_format).eval().requires_grad_(False)
+
+
+def _training(
+    classifier: Classifier, sample: Tensor, recipe: Recipe, host: Host, defense: Defense | None, public: ImageSet | None
+) -> Training:
+    network, split = classifier.network.to(host.device), defense.split if isinstance(defense, SplitDefense) else None
+    with torch.no_grad():
+        shape = tuple(classifier.at(split).served(sample).shape[1:]) if split else ()
+    if _runs_channels_last(classifier, sample):
         classifier = channels_last(classifier)
     network.train().requires_grad_()
     optimiser = torch.optim.SGD(
         network.parameters(), recipe.learning_rate, momentum=0.9, nesterov=True, weight_decay=recipe.weight_decay
     )
 
-    def forward(images: Tensor) -> Tensor:
-        with torch.autocast(device.type, torch.bfloat16, enabled=host.has_bfloat16):
-            return classifier(images)
+    def through(images: Tensor, change: Change | None = None) -> Tensor:
+        with torch.autocast(host.device.type, torch.bfloat16, enabled=host.has_bfloat16):
+            return replace(classifier, detour=Detour(split, change) if split and change else None)(images)
 
-    step = (defense or Defense()).training_step(Training(network, forward, optimiser, public))
-    rng = Streams.keyed([("training", recipe.seed, index) for index in range(count)], device)
+    kept: dict[str, Any] = {"network": network, "optimiser": optimiser}
+    if isinstance(defense, SplitDefense) and (guard := defense.equip(shape, host.device)) is not None:
+        kept["guard"] = guard
+    return Training(network, through, optimiser, public, through, shape, classifier.preprocessing.side, kept)
 
-    def learn(rows: Tensor, done: float, part: slice) -> Tensor:
-        images = examples.images[rows[part]].to(device) / 255
-        if recipe.augment:
-            images = random_views(images, rng[rows[part]], scale=(0.8, 1.0), ratio=(0.9, 1.1), flip=0.5, degrees=5)
-        return step(Batch(images, examples.labels[rows[part]].to(device), done))
 
-    batches = max(1, min(round(count / recipe.batch), count // 2))  # even batches: BatchNorm cannot train on one image
-    steps, started = recipe.epochs * batches, time.monotonic()
-    with progress(name, steps) as advance, torch.random.fork_rng():
-        torch.manual_seed(recipe.seed)
-        order = (rows for _ in range(recipe.epochs) for rows in torch.randperm(count).tensor_split(batches))
-        for index, rows in rehearsed(enumerate(order)):
-            done = index / steps if index < 10 else max(index / steps, (time.monotonic() - started) / seconds)
-            if done >= 1:
-                break
-            for group in optimiser.param_groups:
-                group["lr"] = recipe.learning_rate * _one_cycle(done)
-            *_, loss = in_batches(partial(learn, rows, done), len(rows), len(rows))  # in halves, if memory runs out
-            if (index + 1) % batches == 0 and not loss.isfinite():
-                raise InputError("Training diverged: the loss is no longer finite.", "Try --set learning_rate=0.005.")
-            advance(1)
-    network.zero_grad()
-    network.to(memory_format=torch.contiguous_format).eval().requires_grad_(False)
+def _state(training: Training, rng: Streams, epochs: int) -> dict[str, Any]:
+    device = training.device
+    return {
+        "epochs": epochs,
+        "kept": {name: one.state_dict() for name, one in training.kept.items()},
+        "streams": [generator.bit_generator.state for generator in rng.generators],
+        "torch": torch.get_rng_state(),
+        "device": None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device),
+    }
+
+
+def _restore(state: dict[str, Any] | None, training: Training, rng: Streams) -> int:
+    """Returns the epochs that lie behind."""
+    if state is None:
+        return 0
+    for name, one in training.kept.items():
+        one.load_state_dict(state["kept"][name])
+    for generator, own in zip(rng.generators, state["streams"], strict=True):
+        generator.bit_generator.state = own
+    torch.set_rng_state(state["torch"])
+    if state["device"] is not None:
+        torch.get_device_module(training.device).set_rng_state(state["device"], training.device)
+    return state["epochs"]
 
 
 @torch.no_grad()

@@ -1,9 +1,24 @@
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from mia_eval.sdk import Host, InputError, Prior, PriorPlugin, Unavailable, Weights, existing_file
-from mia_eval_builtin.priors.stylegan2_files import read_generator
+from mia_eval.sdk import (
+    Host,
+    ImageSet,
+    InputError,
+    Prior,
+    PriorPlugin,
+    Unavailable,
+    Weights,
+    existing_file,
+    load_photos,
+)
+from mia_eval_builtin.priors.stylegan2_files import read_generator, write_generator
 from mia_eval_builtin.priors.stylegan2_network import StyleGAN2Prior
+from mia_eval_builtin.priors.stylegan2_training import train
 
 _PUBLISHED = {
     "ffhq": 1024,
@@ -15,11 +30,12 @@ _PUBLISHED = {
     "cifar10": 32,
 }
 _NVIDIA = "NVIDIA Source Code License (non-commercial use only)"
+_MOST_VALUES = 1 << 32  # a larger set is sampled down to this
 _FACE_CROP = 800 / 1024
 
 
 class StyleGAN2(PriorPlugin):
-    """StyleGAN2 (Karras et al. 2020), from NVIDIA's .pkl or a rosinality checkpoint.
+    """StyleGAN2 (Karras et al. 2020), from NVIDIA's .pkl, a rosinality checkpoint or `prior fit`.
 
     The source code inside a .pkl is never run. NVIDIA's published weights download by name, and are for
     non-commercial use only.
@@ -36,6 +52,12 @@ class StyleGAN2(PriorPlugin):
     crop: float | None = Field(None, ge=0.25, le=1, description="Central share kept: 0.78 at 1024 pixels, else 1.")
     label: NonNegativeInt | None = Field(None, description="The class that a conditional generator draws.")
     largest_on_cpu: PositiveInt | None = Field(None, description="On a CPU, step aside if it has more pixels a side.")
+    steps: PositiveInt = Field(70_000, description="When fitting, the training steps.")
+    batch: int = Field(64, ge=2, description="When fitting, the images in each step.")
+    channels: int = Field(512, ge=16, description="When fitting, the widest layers' channels, and the length of w.")
+    depth: PositiveInt = Field(8, description="When fitting, the mapping network's layers.")
+    mirror: bool = Field(True, description="When fitting, count each image's mirror image too.")
+    licence: str = Field("that of the images it was fitted to", description="When fitting, what reports will say.")
 
     def load(self, host: Host) -> Prior:
         if self.weights in _PUBLISHED:
@@ -47,6 +69,7 @@ class StyleGAN2(PriorPlugin):
             path = existing_file(self.weights, f"a StyleGAN2 generator, or one of the names {', '.join(_PUBLISHED)}")
             weights = Weights.of(path, f"that of the file; NVIDIA's weights are under the {_NVIDIA}")
         parameters = read_generator(path)
+        weights = replace(weights, licence=parameters.licence or weights.licence)
         embedding = parameters.tensors.get("mapping.embed.weight")
         classes = 0 if embedding is None else embedding.shape[-1]
         if self.label not in (range(classes) if classes else [None]):
@@ -62,6 +85,19 @@ class StyleGAN2(PriorPlugin):
             ) from None
         prior.crop = self.crop or (_FACE_CROP if parameters.resolution == 1024 else 1.0)
         return prior
+
+    def fit(self, images: ImageSet, size: int, out: Path, host: Host) -> dict[str, Any]:
+        if size & (size - 1):
+            raise InputError(f"A StyleGAN2's size must be a power of two, not {size}.", "Try --size 64.")
+        count = min(len(images.photos), _MOST_VALUES // (3 * size**2))
+        pixels = load_photos((images.photos[at * len(images.photos) // count] for at in range(count)), size)
+        options = self.model_dump(include={"steps", "batch", "channels", "depth", "mirror"})
+        with torch.random.fork_rng(), torch.enable_grad():
+            tensors = train(pixels, host, **{key: value for key, value in options.items() if key != "name"})
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            raise InputError("The StyleGAN2's training diverged.", "Try a larger batch: --set batch=64")
+        write_generator(tensors, out, self.licence)
+        return {"images": count, "size": size, "images shown": self.steps * self.batch}
 
     def _check_size(self, resolution: int, host: Host) -> None:
         if host.device.type == "cpu" and host.purpose != "fetch" and resolution > (self.largest_on_cpu or resolution):

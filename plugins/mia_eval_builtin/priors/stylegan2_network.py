@@ -1,6 +1,7 @@
-"""StyleGAN2's generator (Karras et al. 2020) for inference: float32, constant noise, the skip architecture.
+"""StyleGAN2's generator (Karras et al. 2020): float32, constant noise, the skip architecture.
 
 Modulation scales a convolution's inputs and outputs, not its weights, so that one plain convolution serves a batch.
+Its buffers keep their link to the tensors that they were made from, so training builds one at every step.
 """
 
 import math
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mia_eval.sdk import Prior, Tensors, Weights
-from mia_eval_builtin.priors.stylegan2_steps import SLOPE, Convolve, Finish
+from mia_eval_builtin.priors.stylegan2_steps import SLOPE, convolve, finish
 
 _GAIN = math.sqrt(2)
 
@@ -23,6 +24,7 @@ class Parameters:
     tensors: Tensors
     clamp: float | None = None
     mapping_rate: float = 0.01
+    licence: str | None = None
 
     @property
     def resolution(self) -> int:
@@ -30,11 +32,14 @@ class Parameters:
 
 
 class _Dense(nn.Module):
+    weight: Tensor
+    bias: Tensor
+
     def __init__(self, tensors: Tensors, name: str, rate: float = 1.0, gain: float = 1.0) -> None:
         super().__init__()
         weight = tensors.pop(f"{name}.weight")
-        self.weight = nn.Buffer(weight * (gain * rate / math.sqrt(weight.shape[1])))
-        self.bias = nn.Buffer(tensors.pop(f"{name}.bias") * (gain * rate))
+        self.register_buffer("weight", weight * (gain * rate / math.sqrt(weight.shape[1])))
+        self.register_buffer("bias", tensors.pop(f"{name}.bias") * (gain * rate))
 
     def forward(self, inputs: Tensor) -> Tensor:
         return F.linear(inputs, self.weight, self.bias)
@@ -52,36 +57,46 @@ def _clamped(values: Tensor, limit: float | None) -> Tensor:
 class _Layer(nn.Module):
     """A modulated 3×3 convolution. The activation's gain is folded into the terms before it."""
 
+    weight: Tensor
+    bias: Tensor
+    energy: Tensor
+    noise: Tensor
+
     def __init__(self, tensors: Tensors, name: str, clamp: float | None) -> None:
         super().__init__()
         weight = tensors.pop(f"{name}.weight")
         self.upsamples = name.endswith("conv0")
         self.clamp = clamp
         self.style = _Dense(tensors, f"{name}.affine")
-        self.energy = nn.Buffer(weight.square().sum((2, 3)))
+        self.register_buffer("energy", weight.square().sum((2, 3)))
         weight = weight.transpose(0, 1) if self.upsamples else weight
-        self.weight = nn.Buffer(weight.contiguous(memory_format=torch.channels_last))
-        self.blur = nn.Buffer(_blur(len(self.energy)))
-        self.bias = nn.Buffer(_GAIN * tensors.pop(f"{name}.bias")[:, None, None])
-        self.noise = nn.Buffer(_GAIN * tensors.pop(f"{name}.noise_const") * tensors.pop(f"{name}.noise_strength"))
+        self.register_buffer("weight", weight.contiguous(memory_format=torch.channels_last))
+        self.blur = nn.Buffer(_blur(len(self.energy)).to(weight.device))
+        self.register_buffer("bias", _GAIN * tensors.pop(f"{name}.bias")[:, None, None])
+        self.register_buffer(
+            "noise", _GAIN * tensors.pop(f"{name}.noise_const") * tensors.pop(f"{name}.noise_strength")
+        )
 
     def forward(self, features: Tensor, latents: Tensor) -> Tensor:
         style = self.style(latents)
         features = features * style[:, :, None, None]
         if self.upsamples:
-            features = Convolve.apply(features, self.weight, True, 2, 0, 1)
-            features = Convolve.apply(features, self.blur, False, 1, 1, len(self.blur))
+            features = convolve(features, self.weight, True, 2, 0, 1)
+            features = convolve(features, self.blur, False, 1, 1, len(self.blur))
         else:
-            features = Convolve.apply(features, self.weight, False, 1, 1, 1)
+            features = convolve(features, self.weight, False, 1, 1, 1)
         demodulation = _GAIN * (F.linear(style.square(), self.energy) + 1e-8).rsqrt()
-        return Finish.apply(features, demodulation[:, :, None, None], self.bias, self.noise, self.clamp or math.inf)
+        return finish(features, demodulation[:, :, None, None], self.bias, self.noise, self.clamp or math.inf)
 
 
 class _ToRGB(nn.Module):
+    weight: Tensor
+    bias: Tensor
+
     def __init__(self, tensors: Tensors, name: str, clamp: float | None) -> None:
         super().__init__()
-        self.weight = nn.Buffer(tensors.pop(f"{name}.weight").flatten(1))
-        self.bias = nn.Buffer(tensors.pop(f"{name}.bias")[:, None, None])
+        self.register_buffer("weight", tensors.pop(f"{name}.weight").flatten(1))
+        self.register_buffer("bias", tensors.pop(f"{name}.bias")[:, None, None])
         self.style = _Dense(tensors, f"{name}.affine", gain=1 / math.sqrt(self.weight.shape[1]))
         self.clamp = clamp
 
@@ -94,8 +109,11 @@ class StyleGAN2Prior(Prior):
     """Latents are w, as N×512. Extended latents are W+, as N×slots×512."""
 
     step_size = 0.005
+    constant: Tensor
 
-    def __init__(self, parameters: Parameters, weights: Weights, *, label: int | None = None) -> None:
+    def __init__(
+        self, parameters: Parameters, weights: Weights, *, label: int | None = None, samples: int = 10_000
+    ) -> None:
         """Raises KeyError for a tensor that is missing, and ValueError for one that has no place."""
         super().__init__()
         self.weights = weights
@@ -105,7 +123,7 @@ class StyleGAN2Prior(Prior):
         self.mapping = nn.ModuleList(
             _Dense(tensors, f"mapping.fc{i}", parameters.mapping_rate, _GAIN) for i in range(depth)
         )
-        condition = torch.zeros(0)
+        condition = tensors["synthesis.b4.const"].new_zeros(0)
         if label is not None:
             embed = _Dense(tensors, "mapping.embed")
             condition = _unit(embed.weight[:, label] + embed.bias)
@@ -114,15 +132,16 @@ class StyleGAN2Prior(Prior):
 
         blocks = [f"synthesis.b{2**power}" for power in range(2, parameters.resolution.bit_length())]
         names = [f"{block}.{layer}" for block in blocks for layer in ("conv0", "conv1")][1:]
-        self.constant = nn.Buffer(tensors.pop("synthesis.b4.const"))
+        self.register_buffer("constant", tensors.pop("synthesis.b4.const"))
         self.layers = nn.ModuleList(_Layer(tensors, name, parameters.clamp) for name in names)
         self.colours = nn.ModuleList(_ToRGB(tensors, f"{block}.torgb", parameters.clamp) for block in blocks)
-        self.blur = nn.Buffer(_blur(len(parameters.tensors["synthesis.b4.torgb.bias"])))
+        self.blur = nn.Buffer(_blur(len(parameters.tensors["synthesis.b4.torgb.bias"])).to(condition.device))
         self.slots = len(names) + 1
 
-        samples = self._map(torch.randn(10_000, self.noise_size, generator=torch.Generator().manual_seed(0)))
-        self.average = nn.Buffer(tensors.pop("mapping.w_avg", samples.mean(0)))
-        self.spread, self.centre = map(nn.Buffer, torch.std_mean(F.leaky_relu(samples, 1 / SLOPE), dim=0))
+        noise = torch.randn(samples, self.noise_size, generator=torch.Generator().manual_seed(0))
+        drawn = self._map(noise.to(self.constant)).detach()
+        self.average = nn.Buffer(tensors.pop("mapping.w_avg", drawn.mean(0)))
+        self.spread, self.centre = map(nn.Buffer, torch.std_mean(F.leaky_relu(drawn, 1 / SLOPE), dim=0))
         if tensors:
             raise ValueError(f"it has the unknown tensor {next(iter(tensors))}")
 
@@ -145,9 +164,15 @@ class StyleGAN2Prior(Prior):
     def from_standard(self, coordinates: Tensor) -> Tensor:
         return F.leaky_relu(self.centre + self.spread * coordinates, SLOPE)
 
+    def canvas(self, rows: int) -> Tensor:
+        return self.constant.repeat(rows, 1, 1, 1)
+
     def decode(self, latents: Tensor) -> Tensor:
+        return self.decode_on(self.constant[None], latents)
+
+    def decode_on(self, canvas: Tensor, latents: Tensor) -> Tensor:
         styles = self.extend(latents).unbind(1)
-        features, images = self.constant[None], None
+        features, images = canvas, None
         for slot, layer in enumerate(self.layers):
             features = layer(features, styles[slot])
             if slot % 2 == 0:  # the end of a block

@@ -67,3 +67,12 @@ class Finish(torch.autograd.Function):
     def jvp(ctx: Any, of_features: Tensor, of_scale: Tensor, *_: Any) -> Tensor:
         features, scale, slope = Finish._terms(ctx)
         return torch.addcmul(of_features * (scale * slope), features * slope, of_scale)
+
+
+def convolve(features: Tensor, weight: Tensor, *layout: Any) -> Tensor:
+    """The written-out derivatives leave the weights out, so weights that are being trained take torch's own."""
+    return (Convolve.forward if weight.requires_grad else Convolve.apply)(features, weight, *layout)
+
+
+def finish(features: Tensor, scale: Tensor, bias: Tensor, noise: Tensor, limit: float) -> Tensor:
+    return (Finish.forward if bias.requires_grad else Finish.apply)(features, scale, bias, noise, limit)
