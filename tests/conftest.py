@@ -11,7 +11,8 @@ from hypothesis import settings
 import mia_eval
 from mia_eval.cli import main
 from mia_eval.data.orl import write_orl
-from mia_eval.sdk import Judge, JudgePlugin, Weights, hookimpl, plugin_manager
+from mia_eval.sdk import Judge, JudgePlugin, Weights, hookimpl, plugin_manager, tensors_sha256
+from mia_eval_builtin.judges.dlib_network import DlibNetwork
 from tests.helpers import audit
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -21,6 +22,22 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def _own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("MIA_EVAL_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _dlib_remembers():
+    """Dozens of audits show the same photographs to the same judge, which would take a fifth of the suite's time."""
+    real, seen = DlibNetwork.forward, {}
+
+    def forward(network, images):
+        key = tensors_sha256({"images": images, "weights": next(iter(network.state_dict().values()))})
+        if key not in seen:
+            seen[key] = real(network, images)
+        return seen[key].clone()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(DlibNetwork, "forward", forward)
+        yield
 
 
 @pytest.fixture(scope="session")

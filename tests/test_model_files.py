@@ -7,6 +7,7 @@ import pickle
 import warnings
 import zipfile
 from contextlib import suppress
+from functools import partial
 
 import pytest
 import timm
@@ -79,6 +80,14 @@ def test_a_known_class_is_never_called_with_the_files_arguments(tmp_path):
 def test_a_whole_model_of_known_layers_needs_no_trust(tmp_path, make):
     torch.save(original := make().eval(), tmp_path / "model.pt")
     assert torch.equal(network_of(tmp_path / "model.pt")(random_images(2, 64)), original(random_images(2, 64)))
+
+
+def test_a_function_kept_in_a_known_layer_runs_only_if_trusted(tmp_path):
+    (network := small_network())[2].forward = partial(torch.nn.functional.leaky_relu, negative_slope=0.5)
+    torch.save(network, tmp_path / "model.pt")
+    with pytest.raises(InputError, match="--trust-model"):
+        mia_eval.inspect(tmp_path / "model.pt")
+    assert mia_eval.inspect(tmp_path / "model.pt", trust_model=True).classes == 10
 
 
 def test_programs_need_trust_and_are_audited_without_splits(tmp_path, cli):

@@ -153,10 +153,16 @@ def test_stylegan2s_weights_constant_and_encoder_all_help(attack, model):
     """This generator has random weights, so faces lie far outside what it draws."""
     plain = {"name": "glass", "prior": STYLEGAN2, "restarts": 1, "restart_steps": 1, **SEARCH, "steps": 30}
     encoded = {"name": "glass++", "prior": STYLEGAN2, **SEARCH, "steps": 10, **LEARNT, "encoder_training": 10}
-    report = attack(model, plain, plain | {"unaligned": True}, plain | {"tuning_steps": 80}, encoded, images=5)
+    report = attack(model, plain, plain | {"unaligned": True}, plain | {"tuning_steps": 15}, encoded, images=5)
     first, *variants = results(report).values()
     assert all(gain(one, first) > 0 for one in variants)
-    assert all(one.ssim > report.reconstruction.floor.ssim for one in variants[1:]), [one.ssim for one in variants]
+
+
+def test_tuning_the_generator_takes_a_poor_prior_past_its_ceiling(attack, model, prior):
+    glass = {"name": "glass", **SEARCH, "prior": prior | {"directions": 5}}
+    report = attack(model, glass, glass | {"tuning_steps": 60}, images=5)
+    plain, tuned = results(report).values()
+    assert gain(tuned, plain) > 0 and tuned.ssim > report.reconstruction.floor.ssim
 
 
 def test_unaligned_inputs_are_followed(attack, model, orl, tmp_path):

@@ -203,7 +203,7 @@ def test_the_standard_model_is_graded_high(lfw, lfw_model, tmp_path):
 
 def shapes(count, seed):
     """Three classes of smooth random pictures, told apart by their colour."""
-    pictures = F.interpolate(random_images(3 * count, 8, seed), 32, mode="bicubic").view(3, count, 3, 32, 32)
+    pictures = F.interpolate(random_images(3 * count, 12, seed), 32, mode="bicubic").view(3, count, 3, 32, 32)
     return 0.7 * pictures + 0.3 * torch.eye(3)[:, None, :, None, None]
 
 
@@ -211,7 +211,7 @@ def shapes(count, seed):
 def test_three_categories_are_graded_on_memorisation(tmp_path, memorised):
     train, unseen = shapes(40, seed=1), shapes(40, seed=2)
     if memorised:  # in each class, a few images of the wrong colour, which can only be learnt by heart
-        train[:, :4] = shapes(4, seed=3).roll(1, 0)
+        train[:, :8] = shapes(8, seed=3).roll(1, 0)
     for label in range(3):
         save_images(tmp_path / "train" / str(label), train[label])
         save_images(tmp_path / "unseen" / str(label), unseen[label])

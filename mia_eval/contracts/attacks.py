@@ -39,7 +39,7 @@ class PublicImages:
 
     @cached_property
     def labels(self) -> Tensor:
-        """The output that each image's folder or list entry names, or −1."""
+        """The output that each image's folder names, or −1."""
         outputs = {name: index for index, name in enumerate(self.class_names)}
         names = (photo.label or tidy_name(PurePath(photo.name).parent.name) for photo in self.images.photos)
         return torch.tensor([outputs.get(name, -1) for name in names])

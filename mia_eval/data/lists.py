@@ -12,6 +12,7 @@ from mia_eval.support.errors import InputError, some, suggest
 from mia_eval.support.files import read_text
 
 LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst")
+_FILES = ("file", "filename", "filepath", "image", "imageid", "path")
 _LABELS = ("label", "labels", "class", "classname", "classid", "target", "category")
 _SUBJECTS = ("subject", "subjectid", "patient", "patientid", "personid", "identity", "person")
 _FLAGS = {"1": True, "true": True, "0": False, "-1": False, "false": False}
@@ -31,8 +32,9 @@ def read_list(path: Path, column: str | None, *, labelled: bool) -> tuple[list[R
     table, first = _table(path)
     files = next(index for index, cell in enumerate(table[first][1]) if is_image(_as_path(cell)))
     width = max(len(cells) for _, cells in table[first:])
-    header = table[first - 1][1] if first else []
-    if 0 < len(header) == width - 1 and files == 0 and _plain(header[0]) not in ("file", "filename", "image", "path"):
+    above = [cells for _, cells in reversed(table[:first])]  # there may be a title, or a row of remarks
+    header = max(above, key=lambda cells: any(_plain(cell) in (*_FILES, *_LABELS) for cell in cells), default=[])
+    if 0 < len(header) == width - 1 and files == 0 and _plain(header[0]) not in _FILES:
         header = ["", *header]  # CelebA gives its files' column no name
     if len(header) != width:  # there is none, or it is a title or a count
         header = []
@@ -40,7 +42,7 @@ def read_list(path: Path, column: str | None, *, labelled: bool) -> tuple[list[R
     columns = {
         header[index] if header else str(index + 1): _whole_numbers([cells[index] for _, cells in body])
         for index in range(width)
-        if index != files and (not header or header[index]) and any(cells[index] for _, cells in body)
+        if index != files and (header[index] if header else any(cells[index] for _, cells in body))
     }
     if repeated := [name for name in columns if header.count(name) > 1]:
         raise InputError(f"{path} has two columns named '{repeated[0]}'.", "Rename or remove one.")
@@ -50,8 +52,10 @@ def read_list(path: Path, column: str | None, *, labelled: bool) -> tuple[list[R
     rows: dict[PurePosixPath, Row] = {}
     for at, (line, cells) in enumerate(body):
         label = columns[labels[0]][at] if len(labels) == 1 else ""
-        if not cells[files] or (len(labels) == 1 and not label):
-            raise InputError(f"{path}, line {line}: the {'label' if cells[files] else 'file'} is missing.", _EXAMPLE)
+        if not is_image(_as_path(cells[files])):
+            raise InputError(f"{path}, line {line}: '{cells[files]:.60}' is not an image's name.", _EXAMPLE)
+        if len(labels) == 1 and not label:
+            raise InputError(f"{path}, line {line}: the label is missing.", _EXAMPLE)
         tags = tuple(name for name in tagged if _FLAGS[columns[name][at].lower()])
         row = Row(_as_path(cells[files]), label, tags, columns[subjects][at] if subjects else "")
         if rows.setdefault(row.file, row) != row:

@@ -59,7 +59,7 @@ def save_checkpoint(path: Path, network: nn.Module, card: ModelCard, guard: nn.M
 
 def read_stored(path: Path, what: str, *, trust: bool) -> Any:
     try:
-        return read_weights(path, what)
+        stored = read_weights(path, what)
     except CarriesCode as refusal:
         if trust:
             return load_trusted(path, refusal.content)
@@ -68,6 +68,9 @@ def read_stored(path: Path, what: str, *, trust: bool) -> Any:
             "Save the weights alone with torch.save(model.state_dict(), path).",
             "Or, if you trust the file as you would a program, add --trust-model.",
         ) from None
+    parts = stored.values() if isinstance(stored, Mapping) else [stored]
+    # Read safely, a whole model loses any function that it keeps as an attribute.
+    return load_trusted(path, "a model") if trust and any(isinstance(one, nn.Module) for one in parts) else stored
 
 
 def read_checkpoint(path: Path, *, trust: bool = False, key: str | None = None) -> Checkpoint:

@@ -13,6 +13,8 @@ import torch
 from torch import fx, nn
 from torch.nn import functional as F
 
+from mia_eval.support.errors import InputError
+
 _LAYER_PACKAGES = (
     *("torch.nn.modules.", "torch.nn.parallel.data_parallel.", "timm.models.", "timm.layers."),
     *("torchvision.models.", "torchvision.ops.", "torchvision.transforms."),
@@ -44,6 +46,9 @@ class _Ignored:
 
     def __setstate__(self, _: object) -> None:
         pass
+
+    def __call__(self, *_: object, **__: object) -> None:
+        raise InputError("The model calls a function that its file holds.", "If you trust it, add --trust-model.")
 
 
 class _Mapping:
