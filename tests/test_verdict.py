@@ -203,7 +203,7 @@ def test_the_standard_model_is_graded_high(lfw, lfw_model, tmp_path):
 
 def shapes(count, seed):
     """Three classes of smooth random pictures, told apart by their colour."""
-    pictures = F.interpolate(random_images(3 * count, 12, seed), 32, mode="bicubic").view(3, count, 3, 32, 32)
+    pictures = F.interpolate(random_images(3 * count, 8, seed), 32, mode="bicubic").view(3, count, 3, 32, 32)
     return 0.7 * pictures + 0.3 * torch.eye(3)[:, None, :, None, None]
 
 
@@ -231,6 +231,7 @@ def test_three_categories_are_graded_on_memorisation(tmp_path, memorised):
 
     overrides = FIXED | {
         "data.classes_are": "categories",
+        "inversion.attacks.posterior.smoother": {"name": "taa", "samples": 1, "flip": 0},  # as in the profile images
         "prior": {"name": "linear", "weights": str(tmp_path / "prior")},
         "model.size": 32,
         "model.mean": 0.5,
