@@ -30,6 +30,7 @@ TIMM = {
     "convnext_atto": {},
     "mobilenetv3_small_050": {},
     "vit_tiny_patch16_224": {"img_size": 96},
+    "vit_small_patch32_224": {"img_size": 96, "global_pool": "avg"},
     "deit_tiny_distilled_patch16_224": {"img_size": 96},
 }
 

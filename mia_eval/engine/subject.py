@@ -1,37 +1,32 @@
 """The model under audit, with its architecture, preprocessing and classes worked out."""
 
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
 from typing import Literal
 
 import torch
-from torch import Tensor, nn
 
 from mia_eval.contracts.defenses import SplitDefense
 from mia_eval.data.sets import ImageSet
 from mia_eval.engine.class_names import possible_orders
 from mia_eval.engine.images import Data
+from mia_eval.engine.readings import flags, is_the_usual, most_accurate, readings_of
 from mia_eval.networks.checkpoint import ModelCard
-from mia_eval.networks.matching import Candidate
 from mia_eval.networks.opening import Model, Opened, open_model
 from mia_eval.networks.programs import Program
 from mia_eval.profile.loading import DEFAULT_PROFILE, ProfileSource
 from mia_eval.profile.overrides import Overrides
-from mia_eval.profile.schema import Channels, ModelOptions, Outputs, Profile
+from mia_eval.profile.schema import Outputs, Profile
 from mia_eval.report.findings import ModelInfo
 from mia_eval.support.console import printable
-from mia_eval.support.errors import InputError, gist, some
+from mia_eval.support.errors import InputError, some
 from mia_eval.support.files import StrPath, digest
 from mia_eval.support.host import Host
 from mia_eval.support.tensors import tensors_sha256
-from mia_eval.target.classifier import Classifier, Detour, Preprocessing
-from mia_eval.target.detection import SIZES, Quiz, Trial, own_size
+from mia_eval.target.classifier import Classifier, Detour
+from mia_eval.target.detection import Quiz, Trial
 from mia_eval.target.layers import Layer, auto_splits, run_layers
 from mia_eval.training.guarding import stored_defense
-
-_PREPROCESSING = {"size", "mean", "std", "crop", "channels"}
 
 
 @dataclass(frozen=True)
@@ -56,20 +51,6 @@ class Subject:
     @property
     def is_compiled(self) -> bool:
         return isinstance(self.classifier.network, Program)
-
-
-@dataclass(frozen=True)
-class _Reading:
-    """One architecture that the weights fit, with what is known of its preprocessing."""
-
-    candidate: Candidate
-    options: ModelOptions
-    classifier: Classifier
-    answers: Tensor
-
-    @property
-    def settled(self) -> bool:
-        return bool(self.options.size and self.options.mean and self.options.std)
 
 
 def inspect(
@@ -97,7 +78,7 @@ def open_subject(model: Model, profile: Profile, data: Data, host: Host, *, trus
 
 def _open(opened: Opened, profile: Profile, data: Data, host: Host) -> Subject:
     probe = torch.rand(2, 3, 8, 8, generator=torch.Generator().manual_seed(0)).to(host.device)
-    readings = _readings(opened, profile.model, data.truth, probe)
+    readings = readings_of(opened, profile.model, data.truth, probe)
     defense = None
     if (card := opened.card) and card.split:
         defense = stored_defense(card, opened.guard, readings[0].classifier, probe, opened.name)
@@ -117,7 +98,7 @@ def _open(opened: Opened, profile: Profile, data: Data, host: Host) -> Subject:
         names = list(data.truth.classes) if data.truth else []
     elif data.truth:
         quiz = Quiz(_for_quiz(data, kind), list(orders), host.device)
-        reading, found = _most_accurate(readings, quiz)
+        reading, found = most_accurate(readings, quiz)
         classifier, names = found.classifier, found.class_names
         quiz = Quiz(quiz.images, [names] if orders else [], host.device)
         trial = shown = quiz.measure(classifier)
@@ -130,11 +111,11 @@ def _open(opened: Opened, profile: Profile, data: Data, host: Host) -> Subject:
             )
         if data.holdout and data.private and orders:
             shown = Quiz(data.holdout, [names], host.device).measure(classifier)
-    elif len(readings) > 1 and not _is_the_usual(readings):
+    elif len(readings) > 1 and not is_the_usual(readings):
         raise InputError(
             f"{opened.name} fits several networks: {some((one.candidate for one in readings), 6, '; ')}.",
             "Give --private or --holdout, so that accuracy can decide.",
-            f"Or choose one, such as: {_flags(reading.candidate)}",
+            f"Or choose one, such as: {flags(reading.candidate)}",
         )
 
     candidate, layers = reading.candidate, run_layers(classifier, probe)
@@ -164,94 +145,6 @@ def _open(opened: Opened, profile: Profile, data: Data, host: Host) -> Subject:
     return Subject(classifier, info, names, layers, trial, key, candidate.settings, card, defense)
 
 
-def _readings(opened: Opened, stated: ModelOptions, truth: ImageSet | None, probe: Tensor) -> list[_Reading]:
-    """The candidates that run, one for each function that they compute."""
-    readings: list[_Reading] = []
-    refusal = None
-    for candidate in opened.candidates:
-        candidate.network.float().to(probe.device).eval().requires_grad_(False)
-        known = opened.stored.model_dump(include=_PREPROCESSING, exclude_none=True)
-        known |= {"size": candidate.size} if candidate.size else {}
-        known |= stated.model_dump(include=_PREPROCESSING, exclude_none=True)
-        options = ModelOptions.parse(known, opened.name).model_copy(update={"assume": candidate.usual or stated.assume})
-        try:
-            classifier, answers = _first_that_runs(candidate, options, opened.name, truth, probe)
-        except InputError as error:
-            refusal = refusal or error
-            continue
-        classifier = _with_outputs(classifier, stated.outputs, candidate, truth, probe)
-        if not any(_same(answers, one.answers) for one in readings):
-            readings.append(_Reading(candidate, options, classifier, answers))
-    if not readings:
-        assert refusal
-        raise refusal
-    return readings
-
-
-def _same(answers: Tensor, others: Tensor) -> bool:
-    return answers.shape == others.shape and bool((answers - others).norm() <= 1e-5 * others.norm())
-
-
-@torch.no_grad()
-def _first_that_runs(
-    candidate: Candidate, options: ModelOptions, name: str, truth: ImageSet | None, probe: Tensor
-) -> tuple[Classifier, Tensor]:
-    assumed, failures = options.assume, []
-    orders: list[Channels] = [options.channels] if options.channels else ["rgb", "grey"]
-    sizes = [options.size] if options.size else dict.fromkeys([assumed.size, *own_size(truth), 224, *SIZES])
-    for size, channels in product(sizes, orders):
-        preprocessing = Preprocessing(
-            size, options.mean or assumed.mean, options.std or assumed.std, options.crop, channels
-        )
-        classifier = Classifier(candidate.network, preprocessing, candidate.ends_at)
-        try:
-            answers = classifier(probe)
-        except InputError:
-            raise
-        except Exception as error:  # the model's own code is running
-            failures.append(f"{type(error).__name__}: {gist(error)}")
-            continue
-        if answers.dim() < 2 or len(answers) != len(probe):
-            raise InputError(
-                f"{name} gives outputs of shape {tuple(answers.shape)} for {len(probe)} images.",
-                "An audit needs a classifier, an embedder or a client: one row of outputs an image.",
-            )
-        return classifier, answers
-    raise InputError(
-        f"{name} does not run on images of {f'size {options.size}' if options.size else 'any usual size'} "
-        f"({failures[0]}).",
-        "State its size with --set model.size=N, or --set model.size=HEIGHTxWIDTH.",
-    )
-
-
-@torch.no_grad()
-def _with_outputs(
-    classifier: Classifier, stated: Outputs | None, candidate: Candidate, truth: ImageSet | None, probe: Tensor
-) -> Classifier:
-    """Settle what the outputs are, and whether a sigmoid has squashed them."""
-    kind: Outputs = stated or ("embeddings" if candidate.headless else "labels" if truth and truth.tags else "classes")
-    served = classifier.served(probe)
-    if kind == "features" or served.dim() > 2:
-        if classifier.tap is None:  # a name for the whole, so that it can be a split
-            classifier = replace(
-                classifier, network=nn.Sequential(OrderedDict(client=classifier.network)), tap="client"
-            )
-        return replace(classifier, outputs="features")
-    if served.shape[1] == 1 or kind == "binary":
-        if served.shape[1] != 1 or kind == "embeddings":
-            raise InputError(f"model.outputs is {kind}, but there are {served.shape[1]} outputs.", "Leave it out.")
-        kind = "binary"
-    if kind in ("classes", "embeddings"):
-        return replace(classifier, outputs=kind)
-    varied = torch.cat(
-        [probe, probe.round(), 1 - probe.round(), torch.zeros_like(probe[:1]), torch.ones_like(probe[:1])]
-    )
-    served = classifier.served(varied)
-    weighted = [layer.name for layer in run_layers(classifier, probe) if layer.has_weights]
-    unchanged = bool(weighted) and torch.equal(classifier.at(weighted[-1]).served(varied).flatten(), served.flatten())
-    return replace(classifier, outputs=kind, squashed=not unchanged and bool(((served >= 0) & (served <= 1)).all()))
-
-
 def _for_quiz(data: Data, kind: Outputs) -> ImageSet:
     assert data.truth
     if kind != "embeddings":
@@ -260,25 +153,3 @@ def _for_quiz(data: Data, kind: Outputs) -> ImageSet:
     if sum(len(photos) > 1 for photos in both.classes.values()) < 2:
         raise InputError(f"{both.name} has one photograph a person.", "An embedder is tested on two or more of each.")
     return both
-
-
-def _most_accurate(readings: Sequence[_Reading], quiz: Quiz) -> tuple[_Reading, Trial]:
-    """Once one architecture works, the others need be tried only with its size."""
-    trials: list[tuple[_Reading, Trial]] = []
-    for reading in readings:
-        lead = next((trial.preprocessing for _, trial in trials if trial.lift > 0.5), None)
-        known = {"size": reading.options.size or lead.size, "crop": lead.crop} if lead else {}
-        if trial := quiz.detect(reading.classifier, reading.options.model_copy(update=known)):
-            trials.append((reading, trial))
-    best = quiz.best([trial for _, trial in trials if trial.beats_chance] or [trials[0][1]])
-    return next(pair for pair in trials if pair[1] is best)
-
-
-def _is_the_usual(readings: Sequence[_Reading]) -> bool:
-    """Whether the first is torchvision's own, and the rest only timm's variations on it."""
-    first, *others = (one.candidate for one in readings)
-    return first.from_torchvision and not any(one.from_torchvision for one in others)
-
-
-def _flags(candidate: Candidate) -> str:
-    return " ".join(f"--set model.{key}={value}" for key, value in candidate.settings.items())

@@ -134,11 +134,17 @@ def _matches(
             slot = next((top(name) for name in rest if top(name) == "fc_layer"), "head")
             yield from _headed(body, slot, face.width, {}, rest, options, faults)
         return
+    matched = False
     for arch in _likely(inside, options.arch):
         found = list(_from_library(arch, inside, outside, options, faults, arguments))
         yield from found
         if found and options.arch:
             return
+        matched |= bool(found)
+    if not matched and "fc_norm.weight" in inside and "global_pool" not in arguments:  # a transformer that averages
+        usual = {name.removeprefix("fc_"): tensor for name, tensor in inside.items()}
+        for arch in (arch for arch in _likely(usual, options.arch) if not in_torchvision(arch)):
+            yield from _from_library(arch, inside, outside, options, faults, {**arguments, "global_pool": "avg"})
 
 
 def _likely(weights: Tensors, stated: str | None) -> list[str]:

@@ -123,7 +123,9 @@ class Quiz:
         if len(tied) > 1:
             oddness = [self._oddness(trial) for trial in tied]
             tied = [trial for trial, odd in zip(tied, oddness, strict=True) if odd <= 1.0001 * min(oddness)]
-        return max(tied, key=lambda trial: (trial.correct, -trial.loss))
+        tied = [trial for trial in tied if trial.correct == max(one.correct for one in tied)]
+        # The commonest comes first, and only a far lower loss overrules it.
+        return next(trial for trial in tied if not trial.loss > 2 * min(one.loss for one in tied) + 0.01)
 
     def _or_own_statistics(self, best: Trial) -> Trial:
         """Many train on their data's own mean and deviation. Ours are estimates, so they must win clearly."""
