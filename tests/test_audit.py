@@ -2,13 +2,17 @@ import json
 import shutil
 from copy import deepcopy
 
+import numpy as np
 import pytest
 import torch
 from filelock import FileLock
+from scipy.spatial.distance import cdist
 from torchvision.models import resnet18
 
 import mia_eval
 from mia_eval import InputError
+from mia_eval.engine import checks
+from mia_eval.engine.judging import Gallery
 from mia_eval.sdk import Access, Defense, Inversion, InversionAttack, Unavailable
 from mia_eval.support.files import file_sha256
 from tests.helpers import REFERENCE, STATED, TINY, audit, failed, network_of, small_network
@@ -255,6 +259,21 @@ def test_the_papers_metrics_are_measured_or_explained(orl, orl_model, tmp_path):
     assert found["KNN distance", "ppa"].value > 0 and 0 <= found["recall", "ppa"].value <= 1
     assert "candidates" in found["recall", "posterior"].detail and "over 128 images" in found["FID", "ppa"].detail
     assert found["FaceNet distance", None].value is None
+
+
+def test_many_strangers_are_not_taken_for_the_private_people():
+    rng = np.random.default_rng(0)
+
+    def photographs(people, each):
+        return rng.normal(size=(people, 1, 24)) + 0.6 * rng.normal(size=(people, each, 24))
+
+    gallery, strangers = Gallery(None, list(range(100)), [], list(photographs(100, 4))), photographs(20_000, 1)[:, 0]
+    nearest = cdist(strangers, gallery.means).min(1)
+    assert (
+        (nearest < checks._same_person_bar(gallery, 20_000)).sum()
+        == 0
+        < (nearest < checks._same_person_bar(gallery, 2)).sum()
+    )
 
 
 def test_public_images_that_show_private_people_are_caught(orl, orl_model, tmp_path):

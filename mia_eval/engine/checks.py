@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from scipy import stats
 from scipy.spatial.distance import cdist
 from torch import Tensor
 
@@ -205,20 +206,26 @@ def public_is_disjoint(data: Data, gallery: Gallery | None, people: bool) -> Che
         return skipped(name, "No public images were given, or no private ones to compare them with.")
     copied = copies(public.photos, truth.photos, loosely=people)
     same = np.zeros_like(copied)
-    if gallery and people:
-        # The bar is high, for there are many pairs: as near to a person as the nearer half of their own photographs.
-        left_out = [
-            np.linalg.norm(group - mean, axis=1) * len(group) / (len(group) - 1)
-            for group, mean in zip(gallery.embeddings, gallery.means, strict=True)
-            if len(group) > 1
-        ]
-        if left_out:
-            parts = np.array_split(gallery.eye.embed_photos(public.photos), 1 + len(public.photos) // 200)
-            same = np.concatenate([cdist(part, gallery.means).min(1) for part in parts]) < np.median(
-                np.concatenate(left_out)
-            )
+    if gallery and people and (bar := _same_person_bar(gallery, len(public.photos))):
+        parts = np.array_split(gallery.eye.embed_photos(public.photos), 1 + len(public.photos) // 200)
+        same = np.concatenate([cdist(part, gallery.means).min(1) for part in parts]) < bar
     detail = f"Of {len(copied):,} public images, {copied.sum()} copy a private image"
     detail += f" and {(same & ~copied).sum()} more seem to show a private person." if gallery and people else "."
     suspects = [public.photos[index].name for index in np.flatnonzero(copied | same).tolist()]
     cure = "Remove them from --public: with them, a match may come from the public images and not from the model."
     return verdict(name, not suspects, detail, cure, some(suspects, 20))
+
+
+def _same_person_bar(gallery: Gallery, strangers: int) -> float | None:
+    """As near to a person as the nearer half of their own photographs, and nearer than any of so many strangers comes.
+
+    How near strangers come is extrapolated from how near the private people come to each other.
+    """
+    own, others = [], []
+    for position in evenly(range(len(gallery.classes)), 500):
+        distances = cdist(group := gallery.embeddings[position], gallery.means)
+        own += list(distances[:, position] * len(group) / (len(group) - 1)) if len(group) > 1 else []
+        others += list(np.delete(distances, position, axis=1).min(1, initial=np.inf))
+    if not own or len(gallery.classes) < 2:
+        return float(np.median(own)) if own else None
+    return float(min(np.median(own), np.mean(others) - stats.norm.isf(0.05 / strangers) * np.std(others)))

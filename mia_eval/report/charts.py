@@ -34,7 +34,7 @@ def _by_depth(result: ReconstructionResult) -> Figure:
     labels = dict.fromkeys(attack.label for split in result.splits for attack in split.attacks)
     for number, label in enumerate(labels):
         found = [(at, one) for at, split in enumerate(result.splits) for one in split.attacks if one.label == label]
-        places = [at for at, _ in found]
+        places = [at + min(0.06, 0.6 / len(labels)) * (number - (len(labels) - 1) / 2) for at, _ in found]
         _line(quality, number, label, places, [one.ssim for _, one in found], [one.ssim_interval for _, one in found])
         _line(matched, number, label, places, [one.score for _, one in found], [one.interval for _, one in found])
     quality.axhline(result.floor_ssim, color=_GREY, linestyle=":", label="no information")
@@ -45,6 +45,7 @@ def _by_depth(result: ReconstructionResult) -> Figure:
         (matched, "Picked from a line-up (score)", 100),
     ):
         axes.set_xticks(range(len(result.splits)), list(map(_cut, result.splits)), fontsize=8)
+        axes.set_xlim(-0.5, len(result.splits) - 0.5)
         _finish(axes, title, "Split, the client's compute, and what is sent", top)
     figure.legend(*quality.get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=4, fontsize=9)
     return figure
@@ -81,7 +82,7 @@ def _line(
     (line,) = axes.plot(places, values, marker=_MARKERS[number % len(_MARKERS)], label=_literal(label), clip_on=False)
     for place, interval in zip(places, intervals, strict=False):
         if interval:
-            axes.vlines(place + 0.03 * number, *interval, color=line.get_color(), alpha=0.4)
+            axes.vlines(place, *interval, color=line.get_color(), alpha=0.4)
 
 
 def _finish(axes: Axes, title: str, across: str, top: float) -> None:
