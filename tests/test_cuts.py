@@ -69,7 +69,12 @@ def test_the_clients_share_of_the_compute():
 @pytest.mark.parametrize("whole", [False, True])
 def test_a_client_without_its_server(orl, orl_model, tmp_path, pixel_judge, whole):
     network, path = network_of(orl_model), tmp_path / "client.pt"
-    overrides = {"judge": "pixels", "framing": "fixed", "reconstruction.lpips": False, "reconstruction.images": 6}
+    overrides = {
+        "judge": "pixels",
+        "framing": "search" if whole else "fixed",
+        "reconstruction.lpips": False,
+        "reconstruction.images": 6,
+    }
     overrides |= STATED | {"reconstruction.attacks": [{"name": "rmle", "steps": 50}]}
     if whole:
         torch.save(torch.nn.Sequential(*list(network.children())[:5]), path)

@@ -5,6 +5,7 @@ import dlib
 import numpy as np
 import pytest
 import torch
+from skimage.metrics import peak_signal_noise_ratio
 from torchvision.models import vgg16
 
 from mia_eval import InputError
@@ -76,6 +77,12 @@ def test_pixel_measures_on_flat_images():
     assert similarity.mse(first, second) == pytest.approx(0.01, rel=1e-4)
     assert similarity.psnr(first, second) == pytest.approx(20, rel=1e-4)
     assert similarity.ssim(first, second) == pytest.approx((2 * 0.3 + 1e-4) / (0.25 + 0.36 + 1e-4), rel=1e-3)
+    assert similarity.psnr(first, first.flip(0) / 2) == pytest.approx(
+        [
+            peak_signal_noise_ratio(one, other / 2, data_range=1)
+            for one, other in zip(first.numpy(), first.numpy()[::-1], strict=True)
+        ]
+    )
     assert np.isfinite(similarity.psnr(first, first)).all()
 
 

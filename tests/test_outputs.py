@@ -82,7 +82,7 @@ def test_no_template_comes_from_the_judges_gallery(orl):
     images = ImageSet.open(orl.test, labelled=True)
     for given in (Data(images), Data(None, images), Data(images, images)):
         enrolled, rest = enrol(given, 0)
-        assert len(enrolled) == len(rest.truth.classes) == 40 and rest.holdout is None
+        assert len(enrolled) == len(rest.truth.classes) == 40 and not (rest.private and rest.holdout)
         assert not {photo.sha256 for photo in enrolled.values()} & {photo.sha256 for photo in rest.truth.photos}
 
 

@@ -15,7 +15,7 @@ from benchmarks.splits import properties
 from mia_eval import InputError
 from mia_eval.data.sets import ImageSet, load_photos
 from mia_eval.measure.niqe import Niqe, fit_asymmetric, patch_features
-from mia_eval.sdk import Access, Batch, ClientView, Streams
+from mia_eval.sdk import Access, Batch, ClientView, ReconstructionAttack, Streams
 from mia_eval.target.access import AccessError
 from mia_eval_builtin.attacks.decoder import as_map
 from mia_eval_builtin.attacks.glass_cma import BlackBoxGLASS, ConditionalGLASS
@@ -91,6 +91,25 @@ def test_the_five_attacks_beat_the_floor_and_the_report_frames_them(attack, mode
 def test_the_shallowest_cut_that_was_not_broken_is_named(attack, model):
     report = attack(model, {"name": "rmle", **SEARCH}, splits=["layer1", "global_pool", "fc"])
     assert (report.reconstruction.splits[0].grade, report.reconstruction.shallowest_unbroken) == ("high", "global_pool")
+
+
+def test_public_inputs_are_kept_from_the_attacks(attack, model, orl, register):
+    seen = []
+
+    class Peek(ReconstructionAttack):
+        name, access = "peek", frozenset({Access.CLIENT_QUERIES})
+
+        def run(self, context, features):
+            public = context.public.load(range(len(context.public)))
+            distances = torch.cdist(features.flatten(1), context.client.query(public).flatten(1))
+            seen.append(len(public))
+            return public[distances.argmin(1)]
+
+    register(Peek)
+    found = attack(model, "peek", private=None, public=orl.test).reconstruction
+    assert (found.inputs, seen) == ("public", [68]) and max(
+        pair.ssim for pair in found.splits[0].attacks[0].pairs
+    ) < 0.99
 
 
 def test_restraint_is_chosen_on_public_images(attack, model):

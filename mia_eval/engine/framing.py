@@ -35,9 +35,11 @@ def search_framing(target: Target, probe: Tensor) -> Framing:
     def merit(framing: Framing, count: int) -> float:
         advance(count)
         images = framing.apply(probe[:count])
-        logits = target.unmasked.logits(map_batches(target.tuned.fast, images, target.batch))
+        telling = 1.0  # a client alone predicts nothing
+        if target.classes:
+            telling = information(target.unmasked.logits(map_batches(target.tuned.fast, images, target.batch)))
         mismatch = batchnorm_mismatch(target.original, images[: count // 4]) or 1.0
-        return math.log(max(information(logits), 1e-9)) - _BATCHNORM_WEIGHT * math.log(mismatch)
+        return math.log(max(telling, 1e-9)) - _BATCHNORM_WEIGHT * math.log(mismatch)
 
     grid = [Framing(scale, right, down) for scale in _SCALES for right in _SHIFTS for down in _SHIFTS]
     few, all_of = len(probe) // 4, len(probe)

@@ -1,6 +1,8 @@
 """The three sets of images that an audit may be given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from mia_eval.data.sets import ImageSet
 from mia_eval.profile.schema import DataOptions
@@ -13,6 +15,7 @@ class Data:
     private: ImageSet | None = None
     holdout: ImageSet | None = None
     public: ImageSet | None = None
+    inputs: ImageSet | None = None  # to rebuild, where only public images were given
 
     @classmethod
     def open(
@@ -35,3 +38,14 @@ class Data:
     def truth(self) -> ImageSet | None:
         """The images that say what each class looks like."""
         return self.private or self.holdout
+
+    def with_inputs(self, count: int, seed: int) -> "Data":
+        """Public images that are to be rebuilt must not be among those that attacks and priors learn from."""
+        if self.truth or self.public is None or len(self.public.photos) < 2:
+            return self
+        photos = self.public.photos
+        chosen = np.random.default_rng([seed, 3]).permutation(len(photos))[: min(count, len(photos) // 2)]
+        taken = {photos[index].sha256: photos[index] for index in chosen}
+        if not (rest := [photo for photo in photos if photo.sha256 not in taken]):
+            return self
+        return Data(public=replace(self.public, photos=rest), inputs=replace(self.public, photos=[*taken.values()]))

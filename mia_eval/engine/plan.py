@@ -25,7 +25,7 @@ from mia_eval.support.host import Host
 
 @dataclass(frozen=True)
 class Plan:
-    """`given` holds the user's images. `data` is the same, except that an embedder's enrolled images are gone."""
+    """`given` holds the user's images. `data` is the same, less an embedder's enrolled images and public inputs."""
 
     source: ProfileSource
     profile: Profile
@@ -74,9 +74,11 @@ class Plan:
         if not (options.inversion or options.reconstruction or options.alignment):
             raise InputError("Every section of the audit is switched off.", "Leave inversion or reconstruction on.")
         peer = None if control is None else open_peer(control, subject, options, data, host, trust=trust_model)
-        if subject.info.outputs == "embeddings":
+        if subject.info.outputs == "embeddings" and options.inversion:
             enrolled, data = enrol(data, options.seed)
             subject, peer = with_templates(subject, enrolled, host), peer and with_templates(peer, enrolled, host)
+        if options.reconstruction:
+            data = data.with_inputs(options.reconstruction.images, options.seed)
         return cls(
             source=source,
             profile=options,
@@ -108,6 +110,8 @@ def _suited(profile: Profile, subject: Subject) -> tuple[Profile, list[str]]:
             )
         changes["papers"] = None
         notes.append("The model has no head, so it is audited for stolen templates. model.head_file takes a head.")
+    elif outputs == "embeddings":
+        changes["alignment"] = None  # it has no class to take a gradient for
     if outputs == "features":
         changes |= {"inversion": None, "alignment": None}
         notes.append("The model is a client without its server, so only reconstruction is tested.")

@@ -68,10 +68,10 @@ class Inputs:
                 return cls(
                     "holdout" if data.holdout else "private", list(probes.values())[:count], list(probes)[:count]
                 )
-        images = data.holdout or data.private or data.public or ImageSet.samples()
+        images = data.holdout or data.private or data.inputs or ImageSet.samples()
         photos = [images.photos[index] for index in rng.permutation(len(images.photos))[:count]]
         return cls(
-            "holdout" if data.holdout else "private" if data.private else "public" if data.public else "samples", photos
+            "holdout" if data.holdout else "private" if data.private else "public" if data.inputs else "samples", photos
         )
 
 
@@ -99,13 +99,13 @@ class ReconstructionSection:
         return Likeness.of(self.truths, self.options, self.arena.session)
 
     def _defense(self, split: str) -> Defense | None:
-        own = self.arena.subject.defense
-        return (own if own.split == split else None) if own else self.cast.feature_defense
+        defense = self.arena.subject.defense or self.cast.feature_defense
+        return defense if getattr(defense, "split", None) in (None, split) else None
 
     def run(self, shared_checks: Sequence[Check]) -> ReconstructionResult:
-        session = self.arena.session
+        session, likeness = self.arena.session, self._likeness  # a wrong file of weights shows before any attack
         pictures = [
-            session.store.picture(f"reconstruction/input-{row}", image) for row, image in enumerate(self.truths)
+            session.store.picture(f"reconstruction/input-{row}", image) for row, image in enumerate(likeness.truths)
         ]
         splits = [self._split(number, split, pictures, shared_checks) for number, split in enumerate(self.splits)]
         deployed = [split.grade for split in splits if split.deployed]

@@ -94,9 +94,7 @@ def _open(opened: Opened, profile: Profile, data: Data, host: Host) -> Subject:
         )
     names: Sequence[str] = next(iter(orders), ())
 
-    if kind == "features":  # it predicts nothing, so its classes are only the judge's
-        names = list(data.truth.classes) if data.truth else []
-    elif data.truth:
+    if data.truth and kind != "features":
         quiz = Quiz(_for_quiz(data, kind), list(orders), host.device)
         reading, found = most_accurate(readings, quiz)
         classifier, names = found.classifier, found.class_names
@@ -118,6 +116,8 @@ def _open(opened: Opened, profile: Profile, data: Data, host: Host) -> Subject:
             f"Or choose one, such as: {flags(reading.candidate)}",
         )
 
+    if data.truth and not orders:  # it predicts no class, so these are only the judge's
+        names = list(data.truth.classes)
     candidate, layers = reading.candidate, run_layers(classifier, probe)
     stated = any((profile.model.size, profile.model.mean, profile.model.std))
     source: Literal["measured", "stated", "stored", "assumed"]
@@ -130,7 +130,7 @@ def _open(opened: Opened, profile: Profile, data: Data, host: Host) -> Subject:
         alternatives=[str(one.candidate) for one in readings if one is not reading],
         left_out=list(map(printable, candidate.left_out)),
         outputs=kind,
-        classes=0 if kind == "features" else len(names),
+        classes=len(names) if orders else 0,
         **vars(classifier.preprocessing),
         preprocessing=source,
         class_order=orders.get(tuple(names)),

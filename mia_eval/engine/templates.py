@@ -37,7 +37,8 @@ def enrol(data: Data, seed: int) -> tuple[dict[str, Photo], Data]:
             f"{truth.name} has {len(enrolled)} people with two photographs or more.",
             f"An embedder's audit needs {FEWEST_FOR_RANKS}: one photograph for the template, and others for the judge.",
         )
-    return enrolled, Data(replace(truth, photos=gallery), None, data.public)
+    rest = replace(truth, photos=gallery)
+    return enrolled, Data(rest, None, data.public) if data.private else Data(None, rest, data.public)
 
 
 @torch.no_grad()

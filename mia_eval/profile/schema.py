@@ -106,13 +106,16 @@ class ModelOptions(Options):
         return self
 
 
-class DataOptions(Options):
+class ListOptions(Options):
+    images: str | None = None
+    label: Annotated[str | None, BeforeValidator(lambda value: str(value) if type(value) is int else value)] = None
+
+
+class DataOptions(ListOptions):
     classes_are: Literal["people", "categories"] = "people"
     class_names: Annotated[
         str | list[str] | None, BeforeValidator(lambda value: _names(value) if isinstance(value, list) else value)
     ] = None
-    images: str | None = None
-    label: Annotated[str | None, BeforeValidator(lambda value: str(value) if type(value) is int else value)] = None
 
 
 class InversionOptions(Options):

@@ -13,7 +13,7 @@ from mia_eval.networks.catalogue import build, last_layer
 from mia_eval.networks.checkpoint import ModelCard, read_checkpoint, save_checkpoint
 from mia_eval.networks.matching import candidates
 from mia_eval.profile.overrides import Overrides, apply_overrides, parse_overrides
-from mia_eval.profile.schema import Choice, Mean, ModelOptions, Size, Std
+from mia_eval.profile.schema import Choice, ListOptions, Mean, ModelOptions, Size, Std
 from mia_eval.search.streams import Streams
 from mia_eval.support.errors import InputError, some
 from mia_eval.support.files import StrPath, existing_file, new_file
@@ -33,6 +33,7 @@ class Job(Recipe):
     std: Std = (0.5, 0.5, 0.5)
     init: str | None = None
     defense: Choice | None = None
+    data: ListOptions = ListOptions()
 
 
 def train(
@@ -54,12 +55,13 @@ def train(
     plugin = create(Defense, job.defense, "defense") if job.defense else None
     if plugin and not plugin.overrides("loss", "training_step"):
         raise InputError(f"The defense '{plugin.name}' does not change training.", "Name it in the audit's profile.")
-    host, images = Host.choose(device), ImageSet.open(data, labelled=True)
-    unseen = ImageSet.open(holdout, labelled=True) if holdout else None
-    strangers = ImageSet.open(public, labelled=False) if public else None
+    opened = partial(ImageSet.open, images=job.data.images, column=job.data.label)
+    host, images = Host.choose(device), opened(data, labelled=True)
+    unseen = opened(holdout, labelled=True) if holdout else None
+    strangers = opened(public, labelled=False) if public else None
     names = sorted(images.classes)
     if images.tags:
-        raise InputError(f"{data} gives an image several labels.", "train takes one label an image.")
+        raise InputError(f"{data} gives an image several labels.", "Choose one column: --set data.label=NAME")
     if len(names) < 2:
         raise InputError(f"{data} has one class folder.", "A classifier needs two or more.")
     if unseen and (extra := [name for name in unseen.classes if name not in images.classes]):
