@@ -5,7 +5,7 @@ import dlib
 import numpy as np
 import pytest
 import torch
-from skimage.metrics import peak_signal_noise_ratio
+from skimage import data, metrics
 from torchvision.models import vgg16
 
 from mia_eval import InputError
@@ -72,17 +72,20 @@ def test_other_weights_are_refused(tmp_path, judge):
         judge(weights=tmp_path / "other.pt").load(CONTEXT)
 
 
+def test_ssim_and_psnr_agree_with_scikit_image_on_saved_pictures():
+    truth = data.astronaut()[:64, 200:264]
+    noisy = (truth + np.random.default_rng(0).normal(0, 20, truth.shape)).clip(0, 255).astype(np.uint8)
+    pair = [torch.tensor(one).permute(2, 0, 1)[None] / 255 for one in (noisy, truth)]
+    wang = {"channel_axis": 2, "gaussian_weights": True, "sigma": 1.5, "use_sample_covariance": False}
+    assert similarity.ssim(*pair) == pytest.approx(metrics.structural_similarity(noisy, truth, **wang), abs=1e-5)
+    assert similarity.psnr(*pair) == pytest.approx(metrics.peak_signal_noise_ratio(truth, noisy), abs=1e-4)
+
+
 def test_pixel_measures_on_flat_images():
     first, second = torch.full((1, 3, 16, 16), 0.5), torch.full((1, 3, 16, 16), 0.6)
     assert similarity.mse(first, second) == pytest.approx(0.01, rel=1e-4)
     assert similarity.psnr(first, second) == pytest.approx(20, rel=1e-4)
     assert similarity.ssim(first, second) == pytest.approx((2 * 0.3 + 1e-4) / (0.25 + 0.36 + 1e-4), rel=1e-3)
-    assert similarity.psnr(first, first.flip(0) / 2) == pytest.approx(
-        [
-            peak_signal_noise_ratio(one, other / 2, data_range=1)
-            for one, other in zip(first.numpy(), first.numpy()[::-1], strict=True)
-        ]
-    )
     assert np.isfinite(similarity.psnr(first, first)).all()
 
 

@@ -321,9 +321,9 @@ def test_the_training_terms_against_closed_forms():
     line = torch.linspace(-1, 1, 400)[:, None]
     assert distance_correlation(line, line.square()) == pytest.approx(0.49, abs=0.01)  # though Pearson's is 0
     batch = Batch(None, torch.tensor([0, 0, 1]), 0.0)
-    pairs = 3 + (10 - 4) + (10 - 1)
+    pulled, pushed = 3, ((10 - 4) + (10 - 1)) / 2
     assert Siamese(gamma=1, margin=10).penalty(torch.tensor([[0.0], [3], [4]]), batch) == pytest.approx(
-        2 * pairs / 9, abs=1e-2
+        (pulled + pushed) / 2, abs=1e-2
     )
 
 
