@@ -142,8 +142,8 @@ def _matches(
             return
         matched |= bool(found)
     if not matched and "fc_norm.weight" in inside and "global_pool" not in arguments:  # a transformer that averages
-        usual = {name.removeprefix("fc_"): tensor for name, tensor in inside.items()}
-        for arch in (arch for arch in _likely(usual, options.arch) if not in_torchvision(arch)):
+        renamed = {name.removeprefix("fc_"): tensor for name, tensor in inside.items()}
+        for arch in (arch for arch in _likely(renamed, options.arch) if not in_torchvision(arch)):
             yield from _from_library(arch, inside, outside, options, faults, {**arguments, "global_pool": "avg"})
 
 
