@@ -8,7 +8,7 @@ from torchvision import models
 from mia_eval.sdk import Access, ClientView, TargetView, in_batches
 from mia_eval.target import rewrites
 from mia_eval.target.access import AccessError, Client, Target
-from mia_eval.target.layers import is_whole_cut
+from mia_eval.target.cuts import cut_at
 from mia_eval.target.tuning import tune
 from tests.helpers import random_images, small_network, with_statistics, wrapped
 
@@ -96,17 +96,11 @@ def test_a_view_gives_what_was_declared_and_counts_it():
 
 def test_client_and_server_together_are_the_model():
     network, images = small_network(), random_images(3, 32)
-    cut = wrapped(network, 32).at("4")
-    view = ClientView(Client(cut, tune(cut, images, bfloat16=False), 2), {Access.CLIENT_QUERIES, Access.SERVER})
+    cut = cut_at(wrapped(network, 32), "4", images)
+    view = ClientView(Client.prepare(cut, images, bfloat16=False), {Access.CLIENT_QUERIES, Access.SERVER})
     torch.testing.assert_close(view.server(view.query(images)), network(2 * images - 1).log_softmax(1))
     with pytest.raises(AccessError):
         view.features(images)
-
-
-def test_a_cut_inside_a_residual_block_is_not_whole():
-    classifier, images = wrapped(models.resnet18()), random_images(1, 64)
-    assert is_whole_cut(classifier, "layer2", images)
-    assert not is_whole_cut(classifier, "layer2.1.conv1", images)
 
 
 def test_a_batch_that_does_not_fit_is_halved():
