@@ -12,7 +12,7 @@ test: $(VENV)/.has-dev browser
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 bench: $(VENV)/.has-demo
 	$(BIN)/python -m benchmarks.speed

@@ -19,6 +19,14 @@ settings.register_profile("quick", derandomize=True, max_examples=60, deadline=N
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a costly fixture go to one worker, so that it is made once."""
+    for item in items:
+        if shared := [name for name in ("lfw_model", "orl_run", "desk", "model", "faces") if name in item.fixturenames]:
+            item.add_marker(pytest.mark.xdist_group(shared[0]))
+
+
 @pytest.fixture(autouse=True)
 def _own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("MIA_EVAL_CACHE", str(tmp_path / "cache"))

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from mia_eval.networks.programs import load_trusted
 from mia_eval.profile.schema import Mean, Size, Std
-from mia_eval.support.errors import InputError, some, suggest
+from mia_eval.support.errors import InputError, gist, some, suggest
 from mia_eval.support.files import replacing
 from mia_eval.support.options import Options
 from mia_eval.support.tensors import CarriesCode, Tensors, read_weights
@@ -93,11 +94,22 @@ def read_checkpoint(path: Path, *, trust: bool = False, key: str | None = None) 
         raise InputError(f"{path} has no weights under the key '{key}'.", suggest(key, [*chosen, *others]))
     part = f"{'.'.join(chosen)} (the file also holds {some(others)})" if others else None
     if isinstance(stored, nn.Module):
-        return Checkpoint(stored, part=part)
+        return Checkpoint(_whole(stored, path), part=part)
     if not _is_state_dict(stored):
         found = f"the keys {some(stored)}" if isinstance(stored, Mapping) and stored else f"a {type(stored).__name__}"
         raise InputError(f"{path} is not a model: it holds {found}.", f"Give the path of {WHAT}.")
     return Checkpoint(in_float32({**stored, **heads}, path), card, part, guard)
+
+
+def _whole(network: nn.Module, path: Path) -> nn.Module:
+    try:
+        repr(deepcopy(network).float().requires_grad_(False))
+    except Exception as error:  # an unpickled layer may lack any of its attributes
+        raise InputError(
+            f"{path} is damaged, or holds layers of another version of their library: {gist(error)}.",
+            "Save the weights alone with torch.save(model.state_dict(), path).",
+        ) from None
+    return network
 
 
 def flat(name: str, stored: Any) -> Tensors:

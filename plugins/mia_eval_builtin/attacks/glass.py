@@ -37,7 +37,9 @@ class LatentSearch(FeatureSearch):
     steps: PositiveInt = Field(300, description="Steps in the prior's richest space.")
     learning_rate: PositiveFloat | None = Field(None, description="Adam's there. By default 4 times the prior's.")
     noise: NonNegativeFloat = Field(0.45, description="Noise on the latents, in deviations. It fades early on.")
-    penalty: NonNegativeFloat = Field(0.08, description="Weight of the latents' squared distance from their centre.")
+    penalty: NonNegativeFloat | None = Field(
+        None, description="Weight of the latents' squared distance. By default 0.01, or 0.08 if pixel steps follow."
+    )
     smoothness: NonNegativeFloat = Field(0.04, description="Weight of the total variation.")
     clip: PositiveFloat | None = Field(None, description="Deviations that a latent may stray, in P+ for StyleGAN2.")
     unaligned: bool = Field(False, description="Also search StyleGAN2's constant input, or any other prior's pose.")
@@ -58,6 +60,7 @@ class LatentSearch(FeatureSearch):
         """`guide` is a first guess at each image. What the prior cannot draw of it is kept."""
         prior, deviation = context.prior.source, context.artefacts["typical"]["deviation"]
         start, centre = prior.extend(start), prior.extend(centre.expand(len(start), *centre.shape[1:]))
+        weight = (0.08 if self.pixel_steps else 0.01) if self.penalty is None else self.penalty
         extra = None if guide is None else guide - context.prior.images(start)
 
         def draw(variables: Tensors, rows: Tensor | slice, source: Prior = prior) -> Tensor:
@@ -73,7 +76,7 @@ class LatentSearch(FeatureSearch):
 
         def penalty(step: Step, images: Tensor) -> Tensor:
             distance = ((step["latents"] - centre[step.rows]) / deviation).square().flatten(1).mean(1)
-            return self.penalty * distance + self.smoothness * total_variation(images)
+            return weight * distance + self.smoothness * total_variation(images)
 
         def constrain(variables: Tensors) -> None:
             if self.clip:
