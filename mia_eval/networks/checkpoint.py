@@ -103,7 +103,7 @@ def read_checkpoint(path: Path, *, trust: bool = False, key: str | None = None) 
 
 def _whole(network: nn.Module, path: Path) -> nn.Module:
     try:
-        repr(deepcopy(network).float().requires_grad_(False))
+        repr(deepcopy(network).float().eval()), network.state_dict()
     except Exception as error:  # an unpickled layer may lack any of its attributes
         raise InputError(
             f"{path} is damaged, or holds layers of another version of their library: {gist(error)}.",
