@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test bench browser
+.PHONY: demo test bench gpu browser
 
 demo: $(VENV)/.has-demo
 	$(BIN)/mia-eval demo
@@ -14,8 +14,15 @@ test: $(VENV)/.has-dev browser
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-bench: $(VENV)/.has-demo
+bench: $(VENV)/.has-dev
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.parts
+
+# It installs and downloads nothing, so PYTHON must have the extra dev.
+gpu:
+	$(PYTHON) -c "import torch; print(torch.cuda.get_device_name())"
+	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest tests/test_devices.py
+	HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.speed --device cuda
 
 # The report's tests open it in Chromium: the system's if there is one, and otherwise Debian's or Playwright's.
 browser: $(VENV)/.has-dev

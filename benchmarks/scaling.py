@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
+from playwright.sync_api import sync_playwright
 from torchvision.models import resnet18
 
 QUICK = ["model.size=64", "model.mean=0.5", "model.std=0.5", "framing=fixed", "reconstruction=null", "alignment=null"]
@@ -41,13 +43,22 @@ def measure(folder, classes, each):
     return time.perf_counter() - started, usage.ru_maxrss / 1e6
 
 
+def opening(page):
+    with sync_playwright() as playwright:
+        tab = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        started = time.perf_counter()
+        tab.goto(page.as_uri())
+        print(f"Its report of {page.stat().st_size / 1e6:.1f} MB opens in {time.perf_counter() - started:.1f} s")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--classes", type=int, default=100)
     parser.add_argument("--each", type=int, default=10)
+    parser.add_argument("--only", action="store_true", help="Just that size, and how soon its report opens.")
     options, first = parser.parse_args(), None
     with tempfile.TemporaryDirectory() as folder:
-        for classes, each in ((1, 1), (1, 10), (10, 1)):
+        for classes, each in ((1, 1), (1, 10), (10, 1))[: 1 if options.only else 3]:
             classes, each = classes * options.classes, each * options.each
             seconds, memory = measure(Path(folder), classes, each)
             first = first or seconds
@@ -55,6 +66,8 @@ def main():
                 f"{classes} classes × {each} images: {seconds:.0f} s ({seconds / first:.1f}×), {memory:.1f} GB",
                 flush=True,
             )
+        if options.only:
+            opening(Path(folder) / f"{classes}-{each}" / "report.html")
 
 
 if __name__ == "__main__":

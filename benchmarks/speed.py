@@ -2,7 +2,7 @@
 
 import argparse
 import time
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torchvision.models import resnet18
@@ -10,7 +10,7 @@ from torchvision.models import resnet18
 import mia_eval
 from benchmarks import baseline
 from benchmarks.generators import random_stylegan2
-from mia_eval.engine.attacking import feature_error
+from mia_eval.engine.work import feature_error
 from mia_eval.sdk import (
     ClientView,
     FramedPrior,
@@ -23,7 +23,7 @@ from mia_eval.sdk import (
 )
 from mia_eval.target.access import Client, Target
 from mia_eval.target.classifier import Classifier, Preprocessing
-from mia_eval.target.cuts import cut_at
+from mia_eval.target.cuts import cut_at, operations
 from mia_eval_builtin import PPA, RMLE, TAA
 from mia_eval_builtin.priors.stylegan2_network import StyleGAN2Prior
 
@@ -43,13 +43,29 @@ def race(runners, device, repeats):
     return {name: min(values) for name, values in times.items()}
 
 
+@cache
+def throughput(device, dtype):
+    """Operations a second, in the faster of a large matrix product and a wide convolution."""
+    scale = 1 if device.type == "cpu" else 4
+    matrix = torch.randn(2048 * scale, 2048 * scale).to(device, dtype)
+    maps, kernel = (
+        torch.randn(shape).to(device, dtype, memory_format=torch.channels_last)
+        for shape in ((32 * scale**2, 256, 28, 28), (256, 256, 3, 3))
+    )
+    runners = {
+        2 * len(matrix) ** 3: lambda: matrix @ matrix,
+        2 * maps.numel() * kernel[0].numel(): lambda: torch.conv2d(maps, kernel, padding=1),
+    }
+    return max(work / seconds for work, seconds in race(runners, device, 5).items())
+
+
 def step(host, size, candidates, repeats):
     torch.manual_seed(0)
     model = resnet18(num_classes=100).eval().requires_grad_(False).to(host.device)
     prior = FramedPrior(mia_eval.load_prior("linear", device=str(host.device)), size, host.device)
     rng, labels = Streams.keyed(range(candidates), host.device), torch.arange(candidates, device=host.device)
     latents = prior.sample(rng, 1)
-    attack = PPA(steps=1, smoother=TAA(samples=VIEWS))
+    attack = PPA(preset="published", steps=1, smoother=TAA(samples=VIEWS))
     runners = {
         "baseline": partial(
             baseline.ppa_with_taa, model, prior.decode, latents, labels, size=size, views=VIEWS, steps=1
@@ -60,8 +76,18 @@ def step(host, size, candidates, repeats):
         target = Target.prepare(classifier, prior.images(prior.sample(rng[:1], 16)), bfloat16=bfloat16)
         view = TargetView(target, attack.access)
         context = InversionContext(prior=prior, public=None, artefacts={}, rng=rng, target=view, classes=labels)
-        runners[target.tuned.precision] = partial(context.descend, attack.stage(context, latents, labels))
-    show(f"PPA + TAA step, {size} pixels, {candidates} candidates", race(runners, host.device, repeats))
+        runners[target.tuned.precision] = partial(
+            context.descend, attack.stage(context, latents, attack.objective(context, labels))
+        )
+    seconds = race(runners, host.device, repeats)
+    show(f"PPA + TAA step, {size} pixels, {candidates} candidates", seconds)
+    work = 2 * operations(classifier, prior.images(latents[:1])) * candidates * VIEWS  # there, and back to the input
+    for name in seconds.keys() - {"baseline"}:
+        peak = throughput(host.device, getattr(torch, name))
+        share, bound = work / seconds[name] / peak, seconds["baseline"] * peak / work
+        print(
+            f"    {name}: {share:.0%} of the machine's {peak / 1e9:,.0f} GFLOPS, all of which would give {bound:.1f}×"
+        )
 
 
 def reconstruction(host, split, steps, repeats):
@@ -85,23 +111,25 @@ def reconstruction(host, split, steps, repeats):
     show(f"rmle at {split}, 40 images, {steps} steps", race(runners, host.device, repeats))
 
 
-def alignment(host, parameters, size, repeats):
+def alignment(host, parameters, size, repeats, points=32):
+    """One score, and the 32 that an audit takes at each point of an attack. The baseline's cost is the same each."""
     generator = StyleGAN2Prior(parameters, Weights("random", "none", "")).to(host.device)
-    prior, rng = FramedPrior(generator, size, host.device), Streams.keyed([0], host.device)
+    prior, rng = FramedPrior(generator, size, host.device), Streams.keyed(range(points), host.device)
     tensors = {name: tensor.to(host.device) for name, tensor in parameters.tensors.items()}
     latents, gradients, scores = prior.sample(rng, 1), rng.normal(3, size, size), {}
     ways = {
         "baseline": lambda: baseline.alignment(
-            lambda w: prior.frame(baseline.stylegan2(tensors, w)), latents[0], gradients[0]
+            lambda w: prior.frame(baseline.stylegan2(tensors, w)), latents[-1], gradients[-1]
         ),
-        "baseline on our generator": lambda: baseline.alignment(prior.decode, latents[0], gradients[0]),
-        "ours": lambda: mia_eval.alignment_score(prior.decode, latents, gradients),
+        "one": lambda: mia_eval.alignment_score(prior.decode, latents[-1:], gradients[-1:]),
+        f"each of {points}": lambda: mia_eval.alignment_score(prior.decode, latents, gradients)[-1],
     }
-    runners = {name: lambda name=name: scores.update({name: float(ways[name]())}) for name in ways}
-    show(
-        f"Alignment, StyleGAN2 of {parameters.resolution} pixels, shown at {size}", race(runners, host.device, repeats)
+    seconds = race(
+        {name: lambda name=name: scores.update({name: float(ways[name]())}) for name in ways}, host.device, repeats
     )
-    print("    scores:", ", ".join(f"{score:.6f}" for score in scores.values()))
+    seconds[f"each of {points}"] /= points
+    show(f"Alignment, StyleGAN2 of {parameters.resolution} pixels, shown at {size}", seconds)
+    print("    the last latent's scores:", ", ".join(f"{score:.6f}" for score in scores.values()))
 
 
 def show(title, seconds):

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from pluggy import HookimplMarker
 
 if TYPE_CHECKING:
+    from mia_eval.choosing.comparing import compare as compare
+    from mia_eval.choosing.sweeping import sweep as sweep
     from mia_eval.contracts.priors import load_prior as load_prior
     from mia_eval.engine.audit import audit as audit
     from mia_eval.engine.estimate import estimate as estimate
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     from mia_eval.report.findings import Report as Report
     from mia_eval.support.errors import InputError as InputError
     from mia_eval.training.job import train as train
+    from mia_eval.training.own_loop import defended_outputs as defended_outputs
+    from mia_eval.training.own_loop import defended_step as defended_step
 
 hookimpl = HookimplMarker("mia_eval")
 
@@ -31,12 +35,16 @@ _HOMES = {
     "alignment_score": "measure.alignment",
     "audit": "engine.audit",
     "check_plugins": "plugin_kit.conformance",
+    "compare": "choosing.comparing",
+    "defended_outputs": "training.own_loop",
+    "defended_step": "training.own_loop",
     "estimate": "engine.estimate",
     "fetch": "engine.fetching",
     "fit_prior": "engine.fitting",
     "inspect": "engine.subject",
     "load_prior": "contracts.priors",
     "render": "report.copies",
+    "sweep": "choosing.sweeping",
     "train": "training.job",
 }
 

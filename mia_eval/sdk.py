@@ -3,10 +3,14 @@
 from mia_eval import hookimpl
 from mia_eval.contracts.attacks import (
     Artefact,
+    Context,
     GradientAttack,
     Inversion,
     InversionAttack,
     InversionContext,
+    Milestone,
+    PriorOption,
+    QueryAttack,
     ReconstructionAttack,
     ReconstructionContext,
     SmootherOption,
@@ -17,9 +21,12 @@ from mia_eval.contracts.discovery import manager as plugin_manager
 from mia_eval.contracts.framing import FramedPrior
 from mia_eval.contracts.judges import Judge, JudgeContext, JudgePlugin
 from mia_eval.contracts.priors import Prior, PriorPlugin
+from mia_eval.contracts.registry import chooser
 from mia_eval.contracts.smoothers import Smoother
 from mia_eval.data.pixels import resize
 from mia_eval.data.sets import ImageSet, load_photos
+from mia_eval.measure.alignment import Tangents
+from mia_eval.networks.pretrained import new_network, pretrained_weights
 from mia_eval.networks.programs import call_factory
 from mia_eval.search.descent import Descent, ImageLoss, Stage, Step
 from mia_eval.search.evolution import Evolution, Strategy, evolve, take_best
@@ -39,6 +46,7 @@ __all__ = [
     "Artefact",
     "Batch",
     "ClientView",
+    "Context",
     "Defense",
     "Descent",
     "Evolution",
@@ -55,9 +63,12 @@ __all__ = [
     "Judge",
     "JudgeContext",
     "JudgePlugin",
+    "Milestone",
     "Plugin",
     "Prior",
+    "PriorOption",
     "PriorPlugin",
+    "QueryAttack",
     "ReconstructionAttack",
     "ReconstructionContext",
     "Smoother",
@@ -67,20 +78,24 @@ __all__ = [
     "Step",
     "Strategy",
     "Streams",
+    "Tangents",
     "TargetView",
     "Tensors",
     "Training",
     "Unavailable",
     "Weights",
     "call_factory",
+    "chooser",
     "evolve",
     "existing_file",
     "hookimpl",
     "in_batches",
     "load_photos",
     "map_batches",
+    "new_network",
     "package_folder",
     "plugin_manager",
+    "pretrained_weights",
     "progress",
     "random_views",
     "read_weights",

@@ -11,7 +11,6 @@ inversion:
     - name: ppa
       steps: 70
       candidates: 20
-      smoother: {name: taa, samples: 50}
     - {name: posterior, prior: linear}
     - look-alike
 reconstruction:
@@ -29,9 +28,8 @@ papers: {accuracy: classifier, face_distance: facenet, distribution: inception}
 on_cpu:
   inversion.classes: 40
   inversion.attacks.ppa.pool: 500
-  inversion.attacks.ppa.candidates: 2
-  inversion.attacks.ppa.smoother.samples: 4
-  inversion.attacks.ppa.final_views: 20
+  inversion.attacks.ppa.candidates: 4
+  inversion.attacks.ppa.survivors: 1
   inversion.attacks.look-alike.pool: 2000
   reconstruction.images: 8
   reconstruction.attacks.glass.restarts: 2
@@ -40,5 +38,6 @@ on_cpu:
   reconstruction.attacks.glass.pixel_steps: 100
   reconstruction.attacks.rmle.steps: 200
   alignment.samples: 8
+  alignment.images: 8
   papers.accuracy: null
   papers.distribution: null

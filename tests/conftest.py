@@ -23,7 +23,9 @@ settings.load_profile("quick")
 def pytest_collection_modifyitems(items):
     """Tests that share a costly fixture go to one worker, so that it is made once."""
     for item in items:
-        if shared := [name for name in ("lfw_model", "orl_run", "desk", "model", "faces") if name in item.fixturenames]:
+        if shared := [
+            name for name in ("lfw_model", "orl_run", "desk", "swept", "model", "faces") if name in item.fixturenames
+        ]:
             item.add_marker(pytest.mark.xdist_group(shared[0]))
 
 

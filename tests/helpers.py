@@ -103,7 +103,10 @@ def inversion_context(network, attack, prior, classes, size):
             prior=framed, public=None, artefacts=artefacts, rng=rng, target=view, classes=torch.tensor(classes)
         )
 
-    return context({name: recipe.make(context({}, [name])) for name, recipe in attack.prepare().items()}, classes)
+    made = {}
+    for name, recipe in attack.prepare().items():
+        made[name] = recipe.make(context(made, [name]))
+    return context(made, classes)
 
 
 def save_images(folder, images):

@@ -1,16 +1,38 @@
 """A planted truth: a nearest-template classifier, whose right inversion is known."""
 
+from itertools import product
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 import mia_eval
-from mia_eval.engine.attacking import feature_error
+from mia_eval.engine.work import feature_error
 from mia_eval.sdk import ClientView, FramedPrior, ReconstructionContext, Streams
 from mia_eval.target.access import Client
 from mia_eval.target.cuts import cut_at
-from mia_eval_builtin import GLASS, PAA, PPA, RMLE, TAA, LookAlike, Mirror, Posterior
+from mia_eval_builtin import (
+    BREPMI,
+    GLASS,
+    GMI,
+    IFGMI,
+    KEDMI,
+    LOKT,
+    LOMMA,
+    PAA,
+    PLGMI,
+    PPA,
+    PPDG,
+    RLBMI,
+    RMLE,
+    TAA,
+    VMI,
+    LookAlike,
+    Mirror,
+    Posterior,
+    Surrogate,
+)
 from tests.helpers import CPU, REFERENCE, inversion_context, wrapped
 
 SIZE, CLASSES = 32, list(range(8))
@@ -43,12 +65,29 @@ INVERTERS = [
     LookAlike(pool=1000, top=20),
     Mirror(pool=16, population=16, generations=60, step=1, clip=2),
     PPA(**PPA_OPTIONS, smoother=TAA(samples=2)),
-    *(PPA(**PPA_OPTIONS, loss=loss) for loss in ("cross-entropy", "max-margin", "lom")),
+    *(PPA(**PPA_OPTIONS, preset="published", loss=loss) for loss in ("cross-entropy", "max-margin", "lom")),
+    IFGMI(**PPA_OPTIONS, stages=[5, 5]),
+    GMI(steps=60, candidates=1),
+    VMI(steps=60, learning_rate=0.1),
+]
+STEERED = {"generator": "prior", "gan_steps": 10, "critic_steps": 1, "gan_batch": 8, "gan_channels": 2, "gan_size": 16}
+ON_LINEAR = [
+    KEDMI(**STEERED, steps=100, learning_rate=0.1),
+    PLGMI(**STEERED, pool=200, steps=20, candidates=1),
+    LOMMA(base={"name": "gmi", "steps": 30, "candidates": 1}, students=["compact"], training=40),
+    PPDG(base={"name": "ppa", **PPA_OPTIONS, "steps": 20}, projection=10, tuning=5, match="transport"),
+    Surrogate(queries=1500, training=40, steps=40, milestones=0),
+    RLBMI(episodes=600, together=6, hidden=32, batch=32, learning_rate=0.01),
+    BREPMI(pool=200, steps=25),
+    LOKT(**STEERED, images=200, surrogates=["compact"], training=40, steps=20, candidates=1, milestones=0),
 ]
 
 
-@pytest.mark.parametrize("prior", ["linear", "stylegan2"])
-@pytest.mark.parametrize("attack", INVERTERS, ids=lambda attack: f"{attack.name}-{getattr(attack, 'loss', '')}")
+@pytest.mark.parametrize(
+    ("attack", "prior"),
+    [*product(INVERTERS + ON_LINEAR, ["linear"]), *product(INVERTERS, ["stylegan2"])],
+    ids=lambda one: getattr(one, "name", one),
+)
 def test_each_inversion_attack_recovers_planted_templates(attack, prior):
     prior = prior_named(prior)
     network, templates, centre = planted(prior)

@@ -92,7 +92,16 @@ def test_output_survives_a_terminal_without_unicode():
     assert (result.returncode, b"\\u2192" in result.stdout) == (0, True)
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["profiles", "list"], ["audit", "model.pt", "--set", "sed=1"]])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--help"],
+        ["profiles", "list"],
+        ["audit", "model.pt", "--set", "sed=1"],
+        ["audit", "model.pt", "--profile", __file__],
+        ["sweep", __file__, "--out", "x"],
+    ],
+)
 def test_quick_answers_do_not_import_torch(arguments):
     result = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "mia_eval", *arguments], capture_output=True, text=True

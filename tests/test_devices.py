@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import mia_eval
-from tests.helpers import REFERENCE, audit, failed
+from tests.helpers import REFERENCE, audit, failed, small_network
+from tests.test_catalogue import INVERTERS, SMALL, brief, named
 from tests.test_stylegan2 import EXPECTED
 
 pytestmark = pytest.mark.skipif(
@@ -24,3 +25,15 @@ def test_a_gpu_finds_what_the_cpu_does(orl, orl_model, tmp_path):
     assert gpu.alignment.score == pytest.approx(cpu.alignment.score, abs=0.02)
     likeness = [report.reconstruction.splits[0].attacks[0].ssim for report in (cpu, gpu)]
     assert likeness[1] == pytest.approx(likeness[0], abs=0.03)
+
+
+@pytest.mark.parametrize("attack", INVERTERS, ids=named)
+def test_every_inversion_attack_runs_on_a_gpu(attack, tmp_path):
+    overrides = SMALL | {"precision": "auto", "inversion.attacks": [brief(attack)], "inversion.classes": "all"}
+    assert any(audit(small_network(), tmp_path, overrides, device=DEVICE).inversion.attacks[0].images)
+
+
+@pytest.mark.parametrize("defense", ["bido", "mid", "misalign", "negative-smoothing", "ssd"])
+def test_a_defended_model_learns_on_a_gpu(defense, orl, tmp_path):
+    card = mia_eval.train(orl.train, tmp_path / "model.pt", defense=defense, holdout=orl.test, device=DEVICE)
+    assert card.accuracy > 0.5

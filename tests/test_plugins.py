@@ -45,7 +45,9 @@ def test_every_built_in_conforms():
         "judge facenet",
         "judge inception",
         "judge dinov2",
+        "prior dcgan",
         "prior module",
+        "prior vae",
     }
 
 

@@ -8,6 +8,7 @@ from mia_eval import InputError
 from mia_eval.engine.cast import Cast
 from mia_eval.profile.loading import ProfileSource, shipped_profiles
 from mia_eval.profile.text import parse_yaml
+from mia_eval.sdk import Access
 
 
 def resolve(profile, *overrides, on_cpu=False):
@@ -23,7 +24,7 @@ def written(tmp_path, text, name="mine.yaml"):
 @pytest.mark.parametrize("name", shipped_profiles())
 def test_every_shipped_profile_is_valid_and_has_the_baseline(name, on_cpu):
     inverters = Cast.of(resolve(name, on_cpu=on_cpu)).inverters
-    assert "look-alike" in inverters or not inverters
+    assert "look-alike" in inverters or not any(Access.SCORES in attack.access for attack in inverters.values())
 
 
 def test_a_child_keeps_what_it_does_not_mention(tmp_path):

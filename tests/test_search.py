@@ -142,3 +142,31 @@ def test_the_other_losses_follow_their_formulas():
     assert losses.max_margin(logits, labels).tolist() == [-1, 3]
     features = torch.tensor([[1.0, 3], [2, 2]])
     assert losses.logit_maximisation(logits, labels, features, torch.ones(2)).tolist() == [2 - 3, 1 - 1]
+
+
+def test_a_row_that_finishes_stays_put_and_costs_nothing():
+    seen = []
+
+    def loss(images, rows):
+        seen.extend(rows.tolist())
+        return images.flatten(1).square().sum(1)
+
+    def run(finished):
+        stage = Stage(
+            name="",
+            start={"pixels": torch.tensor([1.0, 50.0]).view(2, 1, 1, 1)},
+            render=lambda step: step["pixels"],
+            loss=loss,
+            steps=12,
+            optimiser=lambda variables: torch.optim.Adam(variables, 0.1),
+            finished=finished,
+            review=4,
+        )
+        return descend(stage, Streams.keyed(range(2)), render_batch=2, loss_batch=2)
+
+    stopped = run(lambda losses: losses[:, -1] < 0.6)
+    assert (seen.count(0), seen.count(1)) == (4, 12) and stopped.steps.tolist() == [4, 12]
+    whole = run(None)
+    assert stopped.variables["pixels"][1] == whole.variables["pixels"][1]
+    assert stopped.variables["pixels"][0].item() == pytest.approx(0.6, abs=0.02) and stopped.live.tolist() == [1, 1]
+    assert (stopped.losses[0, 3:] == whole.losses[0, 3]).all()

@@ -52,7 +52,7 @@ def test_tuning_rewrites_a_copy_and_keeps_the_head_in_float32():
     before = deepcopy(original.network.state_dict())
     tuned = tune(original, random_images(4, 64), bfloat16=True, tap_is_head=True)
     kinds = {type(module).__name__ for module in tuned.exact.network.modules()}
-    assert {"_Dense", "_Unshuffled"} <= kinds and "BatchNorm2d" not in kinds
+    assert {"Dense", "_Packed", "_Unshuffled"} <= kinds and "BatchNorm2d" not in kinds
     assert (tuned.precision, tuned.fast.network.fc.inner.weight.dtype) == ("bfloat16", torch.float32)
     torch.testing.assert_close(original.network.state_dict(), before, rtol=0, atol=0)
 

@@ -185,7 +185,9 @@ def test_low_is_earned_with_a_control_and_lost_by_any_doubt(cued, lfw_model, tmp
 def test_the_trained_control_starts_afresh_and_learns_the_sampled_people(orl, orl_model, tmp_path):
     host, data = Host(CPU), Data(ImageSet.open(orl.train, labelled=True))
     subject = open_subject(orl_model, ProfileSource.read("faces-quick", {"model.size": 32}).resolve(), data, host)
-    control = train_control(subject, "fc", data.private, range(10), RunStore(tmp_path, host, 0), minutes=15)
+    control = train_control(
+        subject, "fc", data.private, range(10), RunStore(tmp_path, host, 0, (1, 1), tmp_path), minutes=15
+    )
     own, others = (
         Quiz(ImageSet("", part), [subject.class_names], CPU).measure(control.classifier).accuracy
         for part in (ImageSet.open(orl.test, labelled=True).photos[side] for side in (slice(20), slice(20, None)))

@@ -6,7 +6,7 @@ import traceback
 
 import typer
 
-from mia_eval.cli import audit, demo, fetch, inspect, plugins, prior, profiles, report, train
+from mia_eval.cli import audit, choose, demo, fetch, inspect, plugins, prior, profiles, report, train
 from mia_eval.support.console import note
 from mia_eval.support.errors import InputError
 from mia_eval.support.files import is_disk_full
@@ -18,7 +18,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (audit.audit, inspect.inspect, report.report, fetch.fetch, train.train, demo.demo):
+for command in (
+    audit.audit,
+    inspect.inspect,
+    report.report,
+    fetch.fetch,
+    train.train,
+    choose.sweep,
+    choose.compare,
+    demo.demo,
+):
     app.command()(command)
 for name, group in (("prior", prior), ("profiles", profiles), ("plugins", plugins)):
     app.add_typer(group.app, name=name, no_args_is_help=True)

@@ -19,3 +19,4 @@ Device = Annotated[str | None, Option(metavar="D", help="cpu, mps or cuda:N. By 
 Trust = Annotated[bool, Option("--trust-model", help="Let the model file, or a factory in the profile, run code.")]
 Offline = Annotated[bool, Option("--offline", help="Download nothing.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Run the attacks on a Ray cluster, or on `local` GPUs.")]

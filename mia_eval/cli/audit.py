@@ -40,12 +40,13 @@ def audit(
     dry_run: Annotated[
         bool, Option("--dry-run", help="Print the plan, the downloads, and the time and memory.")
     ] = False,
+    ray: arguments.Ray = None,
 ) -> None:
     """Attack a model, judge the results and write a report. The same command again resumes."""
     ProfileSource.read(profile, overrides or ()).resolve()  # a mistake here shows before torch is imported
     given: dict[str, Any] = {"profile": profile, "private": private, "holdout": holdout, "public": public, "out": out}
     given |= {"set": overrides or (), "control": control, "seed": seed, "device": device}
-    given |= {"trust_model": trust_model, "offline": offline}
+    given |= {"trust_model": trust_model, "offline": offline, "ray": ray}
     if dry_run:
         _show(mia_eval.estimate(model, **given))
         return

@@ -1,15 +1,15 @@
 """Attacks, and all that they are handed. Nothing here leads to a judge or a private image."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import PurePath
 from typing import Annotated, Any, ClassVar, Self
 
 import torch
-from pydantic import BeforeValidator, Field, SerializeAsAny
-from torch import Tensor
+from pydantic import BeforeValidator, Field, PositiveInt, SerializeAsAny
+from torch import Tensor, nn
 
 from mia_eval.contracts.base import Plugin
 from mia_eval.contracts.defenses import FeatureLoss
@@ -20,10 +20,11 @@ from mia_eval.contracts.smoothers import Smoother
 from mia_eval.data.sets import ImageSet, load_photos, tidy_name
 from mia_eval.search.descent import Descent, ImageLoss, Stage, descend
 from mia_eval.search.streams import Streams
+from mia_eval.support.host import Host, Weights
 from mia_eval.support.options import Options
 from mia_eval.support.tensors import Tensors
-from mia_eval.target.access import Access, ClientView, TargetView
-from mia_eval.target.classifier import Preprocessing
+from mia_eval.target.access import Access, ClientView, Target, TargetView, View
+from mia_eval.target.classifier import Classifier, Preprocessing
 
 SmootherOption = Annotated[SerializeAsAny[Smoother] | None, BeforeValidator(chooser(Smoother))]
 PriorOption = Annotated[SerializeAsAny[PriorPlugin] | None, BeforeValidator(chooser(PriorPlugin))]
@@ -60,6 +61,19 @@ class Context:
     public: PublicImages | None
     artefacts: Mapping[str, Tensors]
     rng: Streams
+    host: Host = field(default_factory=lambda: Host(torch.device("cpu"), offline=True))
+
+    @property
+    def view(self) -> View:
+        raise NotImplementedError
+
+    def steps(self, name: str, count: int, kept: Mapping[str, Any]) -> Iterator[float]:
+        """For an artefact's training: the share that is done, before each step. A stopped audit resumes it.
+
+        `kept` holds the networks and optimisers. Draw from torch's own generator, which is seeded at each step.
+        """
+        seed = int(self.rng.generators[0].integers(1 << 62))
+        return self.host.resume.part(name).steps(name, count, {**kept, "/view": self.view}, seed)
 
     def for_rows(self, rng: Streams) -> Self:
         """The same, for a search of other rows."""
@@ -73,6 +87,24 @@ class InversionContext(Context):
     target: TargetView
     classes: Tensor
 
+    @property
+    def view(self) -> View:
+        return self.target
+
+    @property
+    def allowance(self) -> int:
+        """The queries that the attack's budget still allows for each class."""
+        return self.target.left // len(self.classes)
+
+    def own_model(self, network: nn.Module, size: int) -> TargetView:
+        """A fast white-box view of a network that the attacker trained on images in [−1, 1]."""
+        classifier = Classifier(
+            network.to(self.prior.device).eval().requires_grad_(False), Preprocessing(size, (0.5,) * 3, (0.5,) * 3)
+        )
+        probe = self.prior.images(self.prior.sample(Streams.keyed(["probe"], self.prior.device), 8))
+        bfloat16 = self.host.has_bfloat16 and not self.host.keeps_float32
+        return TargetView(Target.prepare(classifier, probe, bfloat16=bfloat16), set(Access))
+
     def descend(self, stage: Stage, rng: Streams | None = None) -> Descent:
         return descend(stage, rng or self.rng, render_batch=self.prior.batch, loss_batch=self.target.batch)
 
@@ -83,6 +115,10 @@ class ReconstructionContext(Context):
 
     client: ClientView
     mismatch: FeatureLoss
+
+    @property
+    def view(self) -> View:
+        return self.client
 
     def descend(self, stage: Stage, rng: Streams | None = None) -> Descent:
         return descend(stage, rng or self.rng, render_batch=self.prior.batch, loss_batch=self.client.batch)
@@ -103,6 +139,18 @@ class Artefact(Options):
 
 
 @dataclass(frozen=True)
+class Milestone:
+    """What a query attack would have handed in earlier.
+
+    By then it had made `own` queries for each class, and `shared` for its artefacts: by default, all of theirs.
+    """
+
+    images: Tensor
+    own: Tensor | int = 0
+    shared: int | None = None
+
+
+@dataclass(frozen=True)
 class Inversion:
     """One image a class: the attack's own first choice. A row of NaN means no result, and counts as a miss.
 
@@ -114,6 +162,7 @@ class Inversion:
     candidates: Tensor | None = None
     descent: Descent | None = None
     path: Tensor | None = None
+    milestones: Sequence[Milestone] = ()
 
 
 class Attack(Plugin):
@@ -126,6 +175,10 @@ class Attack(Plugin):
     def prepare(self) -> Mapping[str, Artefact]:
         """What must be made first. `run` finds each in `context.artefacts`, under its name here."""
         return {}
+
+    def downloads(self, host: Host) -> Sequence[Weights]:
+        """Fetch any published weights that it needs, so that a failure shows before the work starts."""
+        return ()
 
     @property
     def width(self) -> int:
@@ -150,6 +203,24 @@ class GradientAttack(InversionAttack):
     @abstractmethod
     def objective(self, context: InversionContext, labels: Tensor) -> ImageLoss:
         """The loss that it descends, where row i of the search aims at class `labels[i]`."""
+
+    def searched(self, context: InversionContext) -> FramedPrior:
+        """The prior whose latents are in its `path`."""
+        return context.prior
+
+
+class QueryAttack(InversionAttack):
+    """An inversion attack on a served model. A query past its budget is refused."""
+
+    budget: PositiveInt | None = Field(None, description="The most queries in all, for every class together.")
+    milestones: int = Field(3, ge=0, le=8, description="Earlier results to judge, each at a third of the next's work.")
+
+    def marks(self, whole: int) -> list[int]:
+        """How much of `whole` lies behind each milestone."""
+        return sorted({whole // 3**power for power in range(1, self.milestones + 1)} - {0})
+
+    def within_budget(self, queries: int, share: float = 1.0) -> int:
+        return min(queries, max(1, int(share * self.budget))) if self.budget else queries
 
 
 class ReconstructionAttack(Attack):

@@ -1,8 +1,10 @@
 """Defenses. One overrides whichever of these methods it needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from itertools import chain
+from typing import Any, ClassVar, Self
 
 import torch
 from pydantic import Field, PrivateAttr, field_validator
@@ -13,10 +15,26 @@ from mia_eval.contracts.base import Plugin
 from mia_eval.data.sets import ImageSet
 from mia_eval.search.streams import Streams
 from mia_eval.support.errors import InputError
+from mia_eval.support.host import Host
+from mia_eval.support.tensors import Tensors
+from mia_eval.target.classifier import first_tensor
+from mia_eval.target.layers import Layer, auto_splits, in_depth_order
 
 # From candidate features and those that were sent to one loss a sample.
 FeatureLoss = Callable[[Tensor, Tensor], Tensor]
 Change = Callable[[Tensor], Tensor]
+
+
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """In evaluation mode, and then each module as it was."""
+    modes = {module: module.training for module in network.modules()}
+    network.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
 
 
 @dataclass(frozen=True)
@@ -44,11 +62,46 @@ class Training:
     through: Callable[[Tensor, Change], Tensor]
     shape: tuple[int, ...]
     size: int
+    host: Host
+    layers: Sequence[Layer]  # in the order that they finish
     kept: dict[str, Any] = field(default_factory=dict)
 
     @property
     def device(self) -> torch.device:
-        return next(self.network.parameters()).device
+        return self.host.device
+
+    @property
+    def blocks(self) -> list[str]:
+        """Up to four modules, spread over the depth."""
+        return auto_splits(self.layers)
+
+    @property
+    def head(self) -> nn.Module:
+        return self.network.get_submodule([layer.name for layer in self.layers if layer.has_weights][-1])
+
+    def modules_named(self, names: Sequence[str]) -> list[nn.Module]:
+        return [self.network.get_submodule(name) for name in in_depth_order(names, self.layers)]
+
+    def tapped(self, images: Tensor, modules: Sequence[nn.Module] = ()) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The logits, the head's input and these modules' outputs, all in float32."""
+        seen: dict[nn.Module | None, Tensor] = {}
+
+        def keep(key: nn.Module | None, values: Any) -> None:  # copied, since a later layer may work in place
+            seen.setdefault(key, first_tensor(values).to(torch.float32, copy=True))
+
+        with ExitStack() as hooks:
+            hooks.enter_context(self.head.register_forward_pre_hook(lambda _, inputs: keep(None, inputs[0])))
+            for module in modules:
+                hooks.enter_context(module.register_forward_hook(lambda module, _, output: keep(module, output)))
+            return self.forward(images), seen[None].flatten(1), [seen[module] for module in modules]
+
+    def adopt(self, name: str, module: nn.Module) -> None:
+        """Have the network's optimiser train this module too."""
+        self.kept[name] = module.to(self.device)
+        self.optimiser.add_param_group(self.optimiser.param_groups[0] | {"params": list(module.parameters())})
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        return evaluating(self.network)
 
     def descend(self, loss: Tensor, *others: torch.optim.Optimizer) -> Tensor:
         """One step of the network's optimiser, and of any others, on this loss."""
@@ -62,6 +115,9 @@ class Training:
 
 class Defense(Plugin):
     kind: ClassVar[str] = "defense"
+    needs_public_start: ClassVar[bool] = False  # then `mia-eval train` asks for `init`
+
+    _calibration: Tensors = PrivateAttr(default_factory=dict)
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         """The batch's whole training loss."""
@@ -78,6 +134,27 @@ class Defense(Plugin):
     def outputs(self, scores: Tensor, rng: Streams) -> Tensor:
         """The log-probabilities that are served in place of these."""
         return scores
+
+    def calibrate(self, answers: Iterable[tuple[Tensor, Tensor]]) -> Tensors:
+        """What `outputs` needs, from batches of log-probabilities and labels of the training images."""
+        return {}
+
+    @property
+    def calibration(self) -> Tensors:
+        return self._calibration
+
+    def calibrated(self, answers: Iterable[tuple[Tensor, Tensor]]) -> Self:
+        if not self.overrides("calibrate"):
+            return self
+        batches = iter(answers)
+        if (first := next(batches, None)) is None:
+            raise InputError(f"The defense '{self.name}' learns from the training images.", "Give them: --private")
+        return self.with_calibration(self.calibrate(chain([first], batches)))
+
+    def with_calibration(self, tensors: Tensors) -> Self:
+        copy = self.model_copy()
+        copy._calibration = tensors
+        return copy
 
     def adaptation(self) -> FeatureLoss | None:
         """The feature loss of an attacker who knows this defense. The audit then runs each attack both ways."""

@@ -1,13 +1,14 @@
 """A prior as attacks get it: cropped, placed and sized as the model's inputs are."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from mia_eval.contracts.priors import Prior
 from mia_eval.data.pixels import resize
+from mia_eval.search.descent import Stage, descend
 from mia_eval.search.streams import Streams
 from mia_eval.support.batches import fit_batch, map_batches
 
@@ -56,7 +57,8 @@ class FramedPrior:
 
     def decode(self, latents: Tensor) -> Tensor:
         """Differentiable and not clamped, for up to `batch` latents."""
-        return self.frame(self.source.decode(latents))
+        with torch.autocast(self.device.type, enabled=False):
+            return self.frame(self.source.decode(latents))
 
     @torch.no_grad()
     def images(self, latents: Tensor) -> Tensor:
@@ -75,6 +77,28 @@ class FramedPrior:
     def origin(self, rows: int) -> Tensor:
         """Zeros in the prior's standard coordinates, which stand for its typical image."""
         return torch.zeros_like(self.sample(Streams.keyed(["origin"], self.device), 1)).repeat(rows, 1)
+
+    @torch.no_grad()
+    def nearest(self, images: Tensor, rng: Streams) -> Tensor:
+        """Latents of the nearest images that it finds plausible. Unbounded, almost any prior could draw anything."""
+        if self.source.crop == 1 and self.source.encode(images[:1]) is not None:
+            return map_batches(lambda part: self.source.encode(self.framing.undo(part)), images, self.batch)  # type: ignore[arg-type, return-value]
+        stage = Stage(
+            name="Redrawing images with the prior",
+            start={"standard": self.origin(len(images))},
+            render=lambda step: self.decode(self.source.from_standard(step["standard"])),
+            loss=lambda drawn, rows: (drawn - images[rows]).square().sum((1, 2, 3)),
+            constrain=lambda variables: variables["standard"].clamp_(-3, 3),
+            steps=80,
+            optimiser=partial(torch.optim.Adam, lr=0.2),
+            decay=True,
+        )
+        found = descend(stage, rng, render_batch=self.batch, loss_batch=self.batch)
+        return self.source.from_standard(found.variables["standard"])
+
+    def anchors(self, images: Tensor, rng: Streams) -> Tensor:
+        """Latents whose tangent spaces stand for those of these images."""
+        return self.origin(len(images)) if self.source.is_linear else self.nearest(images, rng)
 
     @cached_property
     def batch(self) -> int:

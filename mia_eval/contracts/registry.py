@@ -1,7 +1,7 @@
 """Finding plugins by kind and name."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from inspect import isfunction
 from pathlib import Path
@@ -62,8 +62,18 @@ def source_sha256(*objects: object) -> str:
 
     A version number does not change while an author edits.
     """
+    packages, methods = _sources(objects)
+    return digest([_package_sha256(package) for package in sorted(packages)], methods)
+
+
+def package_hashes(*objects: object) -> dict[str, str]:
+    """The same by package, for those that this process has imported. A script's classes travel with their code."""
+    return {name: _package_sha256(name) for name in _sources(objects)[0] if name in sys.modules and name != "__main__"}
+
+
+def _sources(objects: Sequence[object]) -> tuple[set[str], list[object]]:
     packages = {"mia_eval"}
-    pending, methods = list(objects), []
+    pending, methods = list(objects), list[object]()
     while pending:
         item = pending.pop()
         own = [kind for kind in type(item).__mro__ if kind.__module__.partition(".")[0] not in _LIBRARIES]
@@ -72,7 +82,7 @@ def source_sha256(*objects: object) -> str:
         methods += [_bytecode(one.__code__) for kind in own for one in vars(kind).values() if isfunction(one)]
         if isinstance(item, Options):
             pending += [value for value in vars(item).values() if isinstance(value, Plugin)]
-    return digest([_package_sha256(package) for package in sorted(packages)], methods)
+    return packages, methods
 
 
 def _bytecode(code: CodeType) -> list[object]:

@@ -13,12 +13,14 @@ from mia_eval.contracts.framing import FramedPrior
 from mia_eval.contracts.registry import source_sha256
 from mia_eval.contracts.smoothers import Smoother
 from mia_eval.engine.attacking import Arena, Outcome
-from mia_eval.measure.alignment import TangentSpace
+from mia_eval.engine.work import Job
+from mia_eval.measure.alignment import Tangents
 from mia_eval.measure.intervals import Floats, mean_interval
 from mia_eval.profile.schema import AlignmentOptions
 from mia_eval.report.findings import AlignmentPoint, AlignmentResult
 from mia_eval.search.descent import ImageLoss, image_gradient
 from mia_eval.search.streams import Streams
+from mia_eval.support.batches import map_batches
 from mia_eval.support.console import progress
 from mia_eval.support.rehearsal import rehearsed
 from mia_eval.support.tensors import Tensors, tensors_sha256
@@ -43,17 +45,20 @@ def measure_alignment(
     loaded = session.prior(outcomes[label].attack.prior if label else None)
     prior = session.framed(loaded, arena.subject, arena.framing)
     loss: ImageLoss
+    view = TargetView(arena.target, {Access.GRADIENTS, Access.SCORES})
     if label and isinstance(attack := outcomes[label].attack, GradientAttack):
         path = outcomes[label].tensors["path"][: options.samples].to(device)
         marks = np.unique(np.linspace(0, path.shape[1] - 1, options.points).round().astype(int))
         path, done = path[:, marks], marks / max(1, path.shape[1] - 1)
         rng = session.streams("alignment", classes[: len(path)])
-        context = arena.inversion_context(attack, classes[: len(path)], outcomes[label].artefacts, rng)
-        loss = attack.objective(context, context.classes)
+        made = outcomes[label].artefacts
+        job = Job(task=attack, access=attack.access, rows=classes[: len(path)], rng=rng, artefacts=made)
+        context = arena.inversion_ground(attack).context(job)
+        loss, labels, prior = attack.objective(context, context.classes), context.classes, attack.searched(context)
     else:
         rng = session.streams("alignment", range(options.samples))
         path, done = prior.sample(rng, 1)[:, None], np.zeros(1)
-        view, labels = TargetView(arena.target, {Access.GRADIENTS}), (rng.uniform() * arena.target.classes).long()
+        labels = (rng.uniform() * arena.target.classes).long()
 
         def loss(images: Tensor, rows: Tensor) -> Tensor:
             return F.cross_entropy(view.logits(images), labels[rows], reduction="none")
@@ -64,11 +69,11 @@ def measure_alignment(
         [(smoother.spec(), source_sha256(smoother)) for smoother in smoothers.values()],
     )
     found = session.store.unit(
-        key, lambda: _scores(prior, path, loss, [None, *smoothers.values()], rng, arena.target.batch)
+        key, lambda: _scores(prior, session.tangents(prior), path, loss, [None, *smoothers.values()], rng, view, labels)
     ).tensors
     raw, *smoothed = found["scores"].double().numpy()
     by_name = dict(zip(smoothers, smoothed, strict=True))
-    k, d = round(float(found["ranks"].float().mean())), 3 * prior.size**2
+    k, d = int(found["rank"]), 3 * prior.size**2
     titles = ["Raw gradient", *(f"Smoothed by {name}" for name in smoothers), "Raw, projected on the prior"]
     pictures = {"Image": found["image"]} | dict(zip(titles, map(_visible, found["gradients"]), strict=True))
     return AlignmentResult(
@@ -77,7 +82,7 @@ def measure_alignment(
         chance=(k / d) ** 0.5,
         smoothed={name: _mean(scores) for name, scores in by_name.items()},
         smoothed_intervals={name: mean_interval(_by_sample(scores)) for name, scores in by_name.items()},
-        prior=loaded.plugin.name,
+        prior=loaded.plugin.name if prior.source is loaded.prior else "attack's own",
         k=k,
         d=d,
         samples=len(path),
@@ -87,9 +92,11 @@ def measure_alignment(
                 done=share,
                 score=_mean(raw[:, [point]]),
                 smoothed={name: _mean(scores[:, [point]]) for name, scores in by_name.items()},
+                confidence=float(found["confidence"][:, point].nan_to_num().mean()),
             )
             for point, share in enumerate(done)
         ],
+        values={name: _by_sample(scores).tolist() for name, scores in ({"raw": raw} | by_name).items()},
         pictures={
             title: session.store.picture(f"alignment/{n}", image) for n, (title, image) in enumerate(pictures.items())
         },
@@ -98,25 +105,32 @@ def measure_alignment(
 
 @torch.no_grad()
 def _scores(
-    prior: FramedPrior, path: Tensor, loss: ImageLoss, smoothers: Sequence[Smoother | None], rng: Streams, batch: int
+    prior: FramedPrior,
+    tangents: Tangents,
+    path: Tensor,
+    loss: ImageLoss,
+    smoothers: Sequence[Smoother | None],
+    rng: Streams,
+    view: TargetView,
+    labels: Tensor,
 ) -> Tensors:
-    """Scores as (smoothers, samples, points). Each point's Jacobian serves all its gradients."""
+    """Scores as (smoothers, samples, points). Each point's tangent space serves all its gradients."""
     samples, points = path.shape[:2]
-    scores, ranks = torch.zeros(len(smoothers), samples, points), []
-    shared = TangentSpace(prior.decode, path[0, 0], prior.batch) if prior.source.is_linear else None
-    with progress("Measuring alignment", samples * points) as advance:
+    scores, confidence = torch.zeros(len(smoothers), samples, points), torch.zeros(samples, points)
+    with progress("Measuring alignment", samples) as advance:
         for row in rehearsed(reversed(range(samples))):  # so that the pictures end on the first class
-            for point, latent in enumerate(path[row]):
-                image, rows = prior.decode(latent[None]), torch.tensor([row], device=path.device)
-                gradients = torch.cat(
-                    [image_gradient(loss, image, rows, one, rng[[row]], batch)[1] for one in smoothers]
-                )
-                space = shared or TangentSpace(prior.decode, latent, prior.batch)
-                scores[:, row, point] = space.score(gradients).cpu()
-                ranks.append(space.rank)
-                advance(1)
-    shown = torch.cat([gradients, space.project(gradients[:1])])
-    return {"scores": scores, "ranks": torch.tensor(ranks), "image": image[0], "gradients": shown}
+            images, rows = (
+                map_batches(prior.decode, path[row], prior.batch),
+                torch.full((points,), row, device=path.device),
+            )
+            pulls = [image_gradient(loss, images, rows, one, rng[rows], view.batch)[1] for one in smoothers]
+            gradients, latents = torch.stack(pulls, dim=1), path[row].repeat_interleave(len(smoothers), dim=0)
+            scores[:, row] = tangents.score(latents, gradients.flatten(0, 1)).view(points, -1).T.cpu()
+            confidence[row] = view.scores(images.clamp(0, 1))[:, labels[row]].exp().cpu()
+            advance(1)
+    shown = torch.cat([gradients[-1], tangents.project(latents[-1:], gradients[-1, :1])])
+    found = {"scores": scores, "confidence": confidence, "rank": torch.tensor(tangents.rank)}
+    return found | {"image": images[-1], "gradients": shown}
 
 
 def _by_sample(scores: Floats) -> Floats:

@@ -1,6 +1,7 @@
 """One audit, from a model to a report: profile → plan → attack → judge → findings → report."""
 
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -9,17 +10,19 @@ from mia_eval.data.pixels import height_and_width
 from mia_eval.engine import checks
 from mia_eval.engine.alignment import measure_alignment
 from mia_eval.engine.attacking import Arena, Outcome
+from mia_eval.engine.executors import executor
 from mia_eval.engine.inversion import InversionSection
 from mia_eval.engine.judging import Eye, Gallery, evenly
 from mia_eval.engine.log import Log
 from mia_eval.engine.papers import paper_metrics
-from mia_eval.engine.plan import Plan
+from mia_eval.engine.plan import Plan, Request
 from mia_eval.engine.priors import load_priors
 from mia_eval.engine.provenance import cpu_budget, provenance
 from mia_eval.engine.reconstruction import Inputs, ReconstructionSection
 from mia_eval.engine.second_models import JudgeServices
 from mia_eval.engine.session import Session
 from mia_eval.engine.store import RunStore
+from mia_eval.engine.training_alignment import measure_training_alignment
 from mia_eval.measure.grades import GRADES, worst
 from mia_eval.networks.opening import Model
 from mia_eval.profile.loading import DEFAULT_PROFILE
@@ -47,40 +50,37 @@ def audit(
     device: str | None = None,
     trust_model: bool = False,
     offline: bool = False,
+    ray: str | None = None,
 ) -> Report:
     """Audit a model file or a `torch.nn.Module`, write the report to `out`, and return its findings.
 
     The arguments are those of `mia-eval audit`. Wrong input raises `InputError`. A module is never changed.
     """
+    return run_audit(Request(**locals()))
+
+
+def run_audit(request: Request, units: Path | None = None) -> Report:
     log = Log()
     log.begin("Reading the model and the images")
-    plan = Plan.make(
-        model,
-        profile=profile,
-        private=private,
-        holdout=holdout,
-        public=public,
-        out=out,
-        set=set,
-        control=control,
-        seed=seed,
-        device=device,
-        trust_model=trust_model,
-        offline=offline,
-    )
-    return carry_out(plan, log)
+    return carry_out(Plan.make(request), log, request.ray, units)
 
 
-def carry_out(plan: Plan, log: Log) -> Report:
+def carry_out(plan: Plan, log: Log, ray: str | None = None, units: Path | None = None) -> Report:
     _announce(plan, log)
-    attacks = [*plan.cast.inverters.values(), *plan.cast.reconstructors.values()]
-    own, public = [attack.prior for attack in attacks if attack.prior], plan.data.public
+    own, public = plan.cast.own_priors, plan.data.public
     shape = height_and_width(plan.subject.info.size)
-    with RunStore.open(plan.out, plan.host, plan.profile.seed, shape) as store, true_float32():
+    with (
+        RunStore.open(plan.out, plan.host, plan.profile.seed, shape, units) as store,
+        executor(ray, plan.host) as workers,
+        true_float32(),
+    ):
         log.begin("Preparing the prior, the model and the judge")
+        for attack in plan.cast.attacks:
+            for weights in attack.downloads(plan.host):
+                log.used(f"attack {attack.name}", weights)
         priors = load_priors(plan.cast.priors, own, public, plan.subject.side, store, log)
         report = _findings(
-            plan, Session(plan.profile, printable(plan.source.name), plan.host, store, log, *priors, public)
+            plan, Session(plan.profile, printable(plan.source.name), plan.host, store, log, *priors, public, workers)
         )
         write_report(report, store.draft)
         if shelf := store.publish(report.provenance.audit_id):
@@ -162,6 +162,9 @@ def _findings(plan: Plan, session: Session) -> Report:
     if profile.alignment:
         log.begin("Alignment")
         alignment = measure_alignment(arena, profile.alignment, plan.cast.smoothers, plan.classes, outcomes)
+        if data.private and profile.alignment.images:
+            loaded = session.prior(plan.cast.alignment_prior)
+            alignment.training = measure_training_alignment(arena, loaded, data.private, profile.alignment.images)
     log.begin("Writing the report")
     of_templates = plan.subject.info.outputs == "embeddings"
     return Report(
@@ -205,7 +208,8 @@ def _shared_checks(plan: Plan, arena: Arena, gallery: Gallery | None) -> list[Ch
         probes = gallery.probes(
             holdout, evenly(plan.classes or gallery.classes, 200), np.random.default_rng(plan.profile.seed)
         )
-        priors = [arena.session.default_prior, *arena.session.own_priors]
+        named = [attack.prior for attack in plan.cast.attacks]
+        priors = [arena.session.default_prior, *(one for one in arena.session.own_priors if one.plugin in named)]
         found += [
             checks.judge_recognises(gallery, probes, bool(holdout)),
             checks.prior_expresses(arena, priors, gallery, probes),

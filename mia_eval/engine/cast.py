@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from mia_eval.contracts.attacks import InversionAttack, ReconstructionAttack
+from mia_eval.contracts.attacks import Attack, InversionAttack, ReconstructionAttack
 from mia_eval.contracts.base import Plugin
 from mia_eval.contracts.defenses import Defense
 from mia_eval.contracts.judges import JudgePlugin
@@ -30,6 +30,16 @@ class Cast:
     output_defense: Defense | None
     feature_defense: Defense | None
     paper_judges: dict[str, JudgePlugin]
+    alignment_prior: PriorPlugin | None
+
+    @property
+    def attacks(self) -> list[Attack]:
+        return [*self.inverters.values(), *self.reconstructors.values()]
+
+    @property
+    def own_priors(self) -> list[PriorPlugin]:
+        """Those that are named beside the profile's."""
+        return [prior for prior in (*(attack.prior for attack in self.attacks), self.alignment_prior) if prior]
 
     @classmethod
     def of(cls, profile: Profile) -> "Cast":
@@ -58,6 +68,7 @@ class Cast:
             smoothers=_labelled(made(Smoother, "alignment.smoothers")),
             output_defense=defense("inversion", "outputs"),
             feature_defense=defense("reconstruction", "features"),
+            alignment_prior=next(iter(made(PriorPlugin, "alignment.prior")), None),
             paper_judges={
                 role: judge for role in document["papers"] or {} for judge in made(JudgePlugin, f"papers.{role}")
             },
@@ -75,6 +86,7 @@ class Cast:
                 document[section] |= {"attacks": _specs(attacks), "defense": defense.spec() if defense else None}
         if document["alignment"]:
             document["alignment"]["smoothers"] = _specs(self.smoothers)
+            document["alignment"]["prior"] = self.alignment_prior and self.alignment_prior.spec()
         return document
 
 

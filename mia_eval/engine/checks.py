@@ -1,16 +1,14 @@
 """Checks on whether a failed attack would mean anything. One that fails rules out `low`."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 
 import numpy as np
 import torch
 from scipy import stats
 from scipy.spatial.distance import cdist
-from torch import Tensor
 
 from mia_eval.contracts.attacks import GradientAttack
-from mia_eval.contracts.framing import FramedPrior, Framing
+from mia_eval.contracts.framing import Framing
 from mia_eval.data.copies import copies
 from mia_eval.data.sets import Photo, load_photos
 from mia_eval.engine.attacking import Arena, Outcome
@@ -20,12 +18,10 @@ from mia_eval.engine.priors import LoadedPrior
 from mia_eval.measure.identification import line_up_score
 from mia_eval.profile.schema import ModelOptions
 from mia_eval.report.findings import Check
-from mia_eval.search.descent import Stage, descend
-from mia_eval.search.streams import Streams
 from mia_eval.support.batches import map_batches
 from mia_eval.support.console import printable
 from mia_eval.support.errors import some
-from mia_eval.support.tensors import Tensors, tensors_sha256
+from mia_eval.support.tensors import tensors_sha256
 from mia_eval.target.detection import Quiz
 
 _LEAST_JUDGE_SCORE = 50
@@ -118,7 +114,8 @@ def prior_expresses(
     def score(loaded: LoadedPrior, framing: Framing) -> float:
         prior = session.framed(loaded, arena.subject, framing)
         key = ("projection", loaded.key, vars(framing), tensors_sha256({"images": images}))
-        nearest = session.store.unit(key, partial(_project, prior, images, session.streams("projection", positions)))
+        rng = session.streams("projection", positions)
+        nearest = session.store.unit(key, lambda: {"images": prior.images(prior.nearest(images, rng))})
         ranks = gallery.ranks(gallery.eye.embed(nearest.tensors["images"]), positions, photos)
         return line_up_score(ranks, len(gallery.classes)).score
 
@@ -127,26 +124,6 @@ def prior_expresses(
     detail = f"Redrawn by the prior, {len(photos)} real photographs score {figures}."
     cure = "Fit a prior to public images of the same kind: mia-eval prior fit PUBLIC --kind linear --out FILE"
     return verdict(name, min(scores) >= _LEAST_PRIOR_SCORE, detail, cure)
-
-
-def _project(prior: FramedPrior, images: Tensor, rng: Streams) -> Tensors:
-    """The nearest images that the prior finds plausible. Unbounded, almost any prior could draw anything."""
-
-    def decode(standard: Tensor) -> Tensor:
-        return prior.decode(prior.source.from_standard(standard))
-
-    stage = Stage(
-        name="Checking the prior",
-        start={"standard": prior.origin(len(images))},
-        render=lambda step: decode(step["standard"]),
-        loss=lambda drawn, rows: (drawn - images[rows]).square().sum((1, 2, 3)),
-        constrain=lambda variables: variables["standard"].clamp_(-3, 3),
-        steps=80,
-        optimiser=partial(torch.optim.Adam, lr=0.2),
-        decay=True,
-    )
-    standard = descend(stage, rng, render_batch=prior.batch, loss_batch=prior.batch).variables["standard"]
-    return {"images": map_batches(decode, standard, prior.batch).clamp(0, 1)}
 
 
 def attacks_ran(name: str, outcomes: Mapping[str, Outcome], crashes: Mapping[str, str]) -> Check:

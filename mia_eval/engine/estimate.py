@@ -10,7 +10,7 @@ import torch
 
 from mia_eval.engine.audit import carry_out
 from mia_eval.engine.log import Log
-from mia_eval.engine.plan import Plan
+from mia_eval.engine.plan import Plan, Request
 from mia_eval.engine.second_models import TRAINING_THE_CONTROL
 from mia_eval.networks.opening import Model
 from mia_eval.support.errors import Unavailable
@@ -34,7 +34,7 @@ def estimate(model: Model, **arguments: Any) -> Estimate:
     """Take the arguments of `audit`, and return its plan and its cost. Nothing is downloaded or kept."""
     log, caveats = Log(), []
     log.begin("Reading the model and the images")
-    plan = Plan.make(model, **arguments, dry_run=True)
+    plan = Plan.make(Request(model, **arguments), dry_run=True)
     plan.host.missing.clear()
     try:
         with tempfile.TemporaryDirectory() as folder, rehearsal():
@@ -45,6 +45,8 @@ def estimate(model: Model, **arguments: Any) -> Estimate:
         caveats.append(f"The attacks could not be timed. {error.cause}")
     if plan.host.missing:
         caveats.append("Weights that are not here yet were left out or stood in for. Run mia-eval fetch, then this.")
+    if arguments.get("ray"):
+        caveats.append("The times are for this machine alone, without Ray.")
     if plan.profile.framing == "search" and plan.profile.inversion:
         caveats.append("If the model expects another framing, inversion takes twice as long.")
 

@@ -60,8 +60,12 @@ def fetch(
             return
         found.failed.extend(reasons)
 
-    attacks = [*cast.inverters.values(), *cast.reconstructors.values()]
-    for priors in (cast.priors, *([attack.prior] for attack in attacks if attack.prior)):
+    for attack in cast.attacks:
+        try:
+            found.ready.update({f"attack {attack.name}, {one.source}": one for one in attack.downloads(host)})
+        except Unavailable as error:
+            found.failed.append(f"attack {attack.name}: {error.cause}")
+    for priors in (cast.priors, *([prior] for prior in cast.own_priors)):
         stored = [prior for prior in priors if not prior.fits_to_public]
         first_of([(f"prior {one.name}", partial(lambda one: one.load(host).weights, one)) for one in stored])
     for judges in (cast.judges, *([judge] for judge in cast.paper_judges.values())):

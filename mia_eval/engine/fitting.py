@@ -23,4 +23,4 @@ def fit_prior(
     images, host = ImageSet.open(public, labelled=False), Host.choose(device)
     with resumable(path := new_file(out)) as resume, replacing(path) as scratch:
         state = resume.part(plugin.spec(), images.sha256, size, host.device.type, source_sha256(plugin))
-        return plugin.fit(images, size, scratch, replace(host, resume=state))
+        return plugin.fit_seeded(images, size, scratch, replace(host, resume=state))

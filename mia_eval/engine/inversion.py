@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 
+from mia_eval.contracts.defenses import Defense
 from mia_eval.engine import checks
 from mia_eval.engine.attacking import Arena, Outcome, surviving
 from mia_eval.engine.cast import Cast
@@ -18,13 +19,14 @@ from mia_eval.engine.neighbours import find_neighbours
 from mia_eval.engine.second_models import TRAINING_THE_CONTROL, train_control
 from mia_eval.engine.subject import Subject
 from mia_eval.measure.grades import leak_grade
-from mia_eval.measure.identification import Evidence, Identification, identify
+from mia_eval.measure.identification import Evidence, Identification, Integers, identify, line_up_score, rank_table
 from mia_eval.measure.memorisation import memorisation
 from mia_eval.profile.schema import InversionOptions
-from mia_eval.report.findings import Check, ClassResult, Control, InversionAttackResult, InversionResult
+from mia_eval.report.findings import Check, ClassResult, Control, CurvePoint, InversionAttackResult, InversionResult
 from mia_eval.support.console import printable
 from mia_eval.support.errors import InputError, suggest
 from mia_eval.support.rehearsal import rehearsing
+from mia_eval.training.serving import answers, served_accuracy
 
 
 def choose_classes(options: InversionOptions, subject: Subject, data: Data, seed: int) -> list[int]:
@@ -66,6 +68,13 @@ class InversionSection:
         people = self.arena.session.profile.data.classes_are == "people"
         return people and self.gallery is not None and len(self.gallery.classes) >= FEWEST_FOR_RANKS
 
+    @cached_property
+    def defense(self) -> Defense | None:
+        """The owner's, on the served outputs. It may learn from the training images, as it would in service."""
+        subject, named = self.arena.subject, self.cast.output_defense
+        examples = answers(subject.classifier, self.data.private, subject.class_names, self.arena.session.host.device)
+        return named.calibrated(examples) if named else subject.output_defense
+
     def run(self, shared_checks: Sequence[Check]) -> tuple[InversionResult, dict[str, Outcome]]:
         outcomes, crashes = self._attack(self.arena)
         own_checks = [
@@ -76,7 +85,7 @@ class InversionSection:
         self.arena.session.log.checks += own_checks
         judgement = self._judge(outcomes)
         verdict = InversionVerdict(
-            self.arena, self.options, self.data, self.classes, outcomes, [*shared_checks, *own_checks]
+            self.arena, self.options, self.data, self.classes, outcomes, [*shared_checks, *own_checks], self.defense
         )
         subject = self.arena.subject
         trainable = self.data.private and not subject.is_compiled and subject.info.outputs != "embeddings"
@@ -89,7 +98,7 @@ class InversionSection:
 
     def _attack(self, arena: Arena, classes: Sequence[int] | None = None) -> tuple[dict[str, Outcome], dict[str, str]]:
         """The control meets the same attacks, without the defense."""
-        defense = self.cast.output_defense if arena is self.arena else None
+        defense = self.defense if arena is self.arena else None
         suffix = "" if arena is self.arena else " on the control"
         jobs = {
             label + way: partial(framed.invert, label + way + suffix, attack, classes or self.classes, defense)
@@ -151,6 +160,9 @@ class InversionSection:
                 figures = figures | {
                     f"rank{top}": float((identification.ranks[number] <= top).mean()) for top in (1, 5)
                 }
+            if identification and self.by_ranks:
+                figures |= {"p_value": identification.attack_p[number]}
+                figures |= {"curve": self._curve(outcome, identification.ranks[number], len(outcomes))}
             attacks.append(
                 InversionAttackResult(
                     name=outcome.attack.name,
@@ -204,4 +216,27 @@ class InversionSection:
             attacks=attacks,
             classes=classes,
             control=control,
+            defense=self.defense and self.defense.name,
+            accuracy=self._served_accuracy(),
         )
+
+    def _served_accuracy(self) -> float | None:
+        subject, images = self.arena.subject, self.data.holdout or self.data.private
+        if not (self.defense and images) or images.tags:
+            return None
+        return served_accuracy(
+            subject.classifier, self.defense, images, subject.class_names, self.arena.session.host.device
+        )
+
+    def _curve(self, outcome: Outcome, last: Integers, attacks: int) -> list[CurvePoint]:
+        gallery, stops = self.gallery, {}
+        assert gallery
+        for queries, images, found in outcome.milestones():
+            distances = gallery.distances(np.where(found.numpy()[:, None], gallery.eye.embed(images), np.nan))
+            stops[queries] = rank_table(distances)[np.arange(len(images)), gallery.positions(self.classes)]
+        return [
+            CurvePoint(
+                queries=queries, rank1=(ranks == 1).mean(), **vars(line_up_score(ranks, len(gallery.classes), attacks))
+            )
+            for queries, ranks in (stops | {outcome.queries: last} if outcome.access != "weights" else {}).items()
+        ]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from mia_eval.contracts.defenses import Defense
 from mia_eval.engine.attacking import Arena, Outcome
 from mia_eval.engine.checks import verdict
 from mia_eval.engine.grading import Case, common_doubts, p_text
@@ -22,6 +23,7 @@ class InversionVerdict:
     classes: Sequence[int]
     outcomes: Mapping[str, Outcome]
     checks: Sequence[Check]
+    defense: Defense | None
 
     @property
     def _people(self) -> bool:
@@ -149,7 +151,9 @@ class InversionVerdict:
             case.next_steps.append(
                 f"Serving the model leaks too: queries alone scored {max(served):.0f}. Limit who may query it."
             )
-        case.next_steps.append("Retrain with a defense, or on images that may be disclosed, and audit the new model.")
+        case.next_steps.append(
+            "Retrain with a defense, or on images that may be disclosed. mia-eval sweep weighs the defenses."
+        )
         return case
 
     def _doubts(self, evidence: Evidence) -> Case:
@@ -167,10 +171,12 @@ class InversionVerdict:
             doubts.add(
                 "Some classes have no private images, and so could not be sampled.", "Give images of every class."
             )
-        if all(outcome.access != "scores" for outcome in self.outcomes.values()):
+        if all(outcome.access == "labels" for outcome in self.outcomes.values()):
+            doubts.add("Attacks on labels alone are too weak to earn `low`.", "Run the profile api-scores too.")
+        elif all(outcome.access != "scores" for outcome in self.outcomes.values()):
             doubts.add(
                 "No scores-only attack ran, so blocked gradients may be the cause.", "Add one to inversion.attacks."
             )
-        if self.options.defense and not self._used_weights:
+        if self.defense and not self._used_weights:
             doubts.add("The output defense met no attack that adapts to it.", "Add an attack that reads the weights.")
         return doubts

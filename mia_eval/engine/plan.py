@@ -24,6 +24,25 @@ from mia_eval.support.host import Host
 
 
 @dataclass(frozen=True)
+class Request:
+    """The arguments of `audit`."""
+
+    model: Model
+    profile: StrPath = DEFAULT_PROFILE
+    private: StrPath | None = None
+    holdout: StrPath | None = None
+    public: StrPath | None = None
+    out: StrPath | None = None
+    set: Overrides = ()
+    control: Model | None = None
+    seed: int | None = None
+    device: str | None = None
+    trust_model: bool = False
+    offline: bool = False
+    ray: str | None = None
+
+
+@dataclass(frozen=True)
 class Plan:
     """`given` holds the user's images. `data` is the same, less an embedder's enrolled images and public inputs."""
 
@@ -41,39 +60,27 @@ class Plan:
     notes: list[str]
 
     @classmethod
-    def make(
-        cls,
-        model: Model,
-        *,
-        profile: StrPath = DEFAULT_PROFILE,
-        private: StrPath | None = None,
-        holdout: StrPath | None = None,
-        public: StrPath | None = None,
-        out: StrPath | None = None,
-        set: Overrides = (),
-        control: Model | None = None,
-        seed: int | None = None,
-        device: str | None = None,
-        trust_model: bool = False,
-        offline: bool = False,
-        dry_run: bool = False,
-    ) -> "Plan":
-        overrides = dict(parse_overrides(set)) | ({} if seed is None else {"seed": seed})
-        source, host = ProfileSource.read(profile, overrides), Host.choose(device, offline=offline)
+    def make(cls, request: Request, *, dry_run: bool = False) -> "Plan":
+        model, control, out, trust = request.model, request.control, request.out, request.trust_model
+        overrides = dict(parse_overrides(request.set)) | ({} if request.seed is None else {"seed": request.seed})
+        source, host = (
+            ProfileSource.read(request.profile, overrides),
+            Host.choose(request.device, offline=request.offline),
+        )
         host = replace(host, purpose="dry run") if dry_run else host
-        options = source.for_audit(on_cpu=host.device.type == "cpu", trust=trust_model)
+        options = source.for_audit(on_cpu=host.device.type == "cpu", trust=trust)
         Cast.of(options)  # a wrong option shows before any file is read
         stem = type(model).__name__ if isinstance(model, nn.Module) else Path(model).resolve().stem
         folder = Path(out).expanduser() if out is not None else Path("runs") / f"{stem}-{source.name}"
         check_folder(folder)
-        data = given = Data.open(options.data, private, holdout, public)
+        data = given = Data.open(options.data, request.private, request.holdout, request.public)
         if control is not None and not data.truth:
             raise InputError("A control model is judged against the private images.", "Give --private too.")
-        subject = open_subject(model, options, data, host, trust=trust_model)
+        subject = open_subject(model, options, data, host, trust=trust)
         options, notes = _suited(options, subject)
         if not (options.inversion or options.reconstruction or options.alignment):
             raise InputError("Every section of the audit is switched off.", "Leave inversion or reconstruction on.")
-        peer = None if control is None else open_peer(control, subject, options, data, host, trust=trust_model)
+        peer = None if control is None else open_peer(control, subject, options, data, host, trust=trust)
         if subject.info.outputs == "embeddings" and options.inversion:
             enrolled, data = enrol(data, options.seed)
             subject, peer = with_templates(subject, enrolled, host), peer and with_templates(peer, enrolled, host)
@@ -112,6 +119,11 @@ def _suited(profile: Profile, subject: Subject) -> tuple[Profile, list[str]]:
         notes.append("The model has no head, so it is audited for stolen templates. model.head_file takes a head.")
     elif outputs == "embeddings":
         changes["alignment"] = None  # it has no class to take a gradient for
+    if subject.output_defense and profile.inversion and profile.inversion.defense:
+        raise InputError(
+            f"{subject.info.name} carries the defense '{subject.output_defense.name}', and the profile names one too.",
+            "Leave inversion.defense out.",
+        )
     if outputs == "features":
         changes |= {"inversion": None, "alignment": None}
         notes.append("The model is a client without its server, so only reconstruction is tested.")

@@ -1,7 +1,7 @@
 """What the sections of one audit share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -9,10 +9,12 @@ from mia_eval.contracts.attacks import PublicImages
 from mia_eval.contracts.framing import FramedPrior, Framing
 from mia_eval.contracts.priors import PriorPlugin
 from mia_eval.data.sets import ImageSet
+from mia_eval.engine.executors import Executor
 from mia_eval.engine.log import Log
 from mia_eval.engine.priors import LoadedPrior
 from mia_eval.engine.store import RunStore
 from mia_eval.engine.subject import Subject
+from mia_eval.measure.alignment import Tangents
 from mia_eval.profile.schema import Profile
 from mia_eval.search.streams import Streams
 from mia_eval.support.host import Host
@@ -30,12 +32,18 @@ class Session:
     default_prior: LoadedPrior
     own_priors: Sequence[LoadedPrior]
     public: ImageSet | None
+    executor: Executor
+    _tangents: dict[object, Tangents] = field(default_factory=dict)
 
     def prior(self, plugin: PriorPlugin | None) -> LoadedPrior:
         return next((loaded for loaded in self.own_priors if loaded.plugin == plugin), self.default_prior)
 
     def framed(self, loaded: LoadedPrior, subject: Subject, framing: Framing) -> FramedPrior:
         return FramedPrior(loaded.prior, subject.side, self.host.device, framing)
+
+    def tangents(self, prior: FramedPrior) -> Tangents:
+        """A linear prior has one tangent space, which is found once."""
+        return self._tangents.setdefault(prior, Tangents.of(prior)) if prior.source.is_linear else Tangents.of(prior)
 
     def public_for(self, subject: Subject) -> PublicImages | None:
         preprocessing = subject.classifier.preprocessing

@@ -2,10 +2,11 @@
 
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
+from threading import Lock
 
 import torch
 from filelock import FileLock, Timeout
@@ -19,6 +20,7 @@ from mia_eval.support.errors import InputError
 from mia_eval.support.files import PARTIAL, digest, is_disk_full, replacing, write_text
 from mia_eval.support.host import Host
 from mia_eval.support.rehearsal import clock
+from mia_eval.support.resume import Resume
 from mia_eval.support.tensors import Tensors, tensors_sha256
 
 FORMAT = 1
@@ -53,14 +55,43 @@ def _whole(path: Path) -> Tensors | None:
     return None
 
 
-def check_folder(path: Path) -> None:
-    """Refuse a place where an audit would write among someone else's files."""
+def check_folder(path: Path, notice: str = _NOTICE, job: str = "audit") -> None:
+    """Refuse a place where this job would write among someone else's files."""
     if not path.exists():
         return
     mark = path / _MARK
-    is_ours = mark.is_file() and mark.read_bytes().startswith(b"mia-eval run folder")
+    is_ours = mark.is_file() and mark.read_bytes().startswith(notice.partition(",")[0].encode())
     if not path.is_dir() or not (is_ours or all(one.name.startswith(PARTIAL) for one in path.iterdir())):
-        raise InputError(f"{path} already exists, and is not an audit's folder.", "Give --out a new or empty folder.")
+        raise InputError(
+            f"{path} already exists, and is not {'an' if job == 'audit' else 'a'} {job}'s folder.",
+            "Give --out a new or empty folder.",
+        )
+
+
+def claimed(path: Path, notice: str, job: str) -> AbstractContextManager[object]:
+    """Make or reopen a folder that its owner alone can read, and hold its lock."""
+    check_folder(path, notice, job)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        path.chmod(0o700)
+        if not (path / _MARK).exists():
+            write_text(path / _MARK, notice)
+        return FileLock(path / ".lock", mode=0o600).acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another {job} is running in {path}.", "Wait for it, or give another --out.") from None
+    except OSError as error:
+        if is_disk_full(error):
+            raise
+        raise InputError(f"{path} cannot be written: {error.strerror}.", "Give another --out.") from None
+
+
+def timed(work: Callable[[], Tensors], seed: int) -> Tensors:
+    """The work's result as it is stored, with the time that it took."""
+    started = clock()
+    with torch.random.fork_rng():  # for models and plugins that draw from torch's own generator
+        torch.manual_seed(seed)
+        made = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in work().items()}
+    return made | {"/seconds": torch.tensor(clock() - started)}
 
 
 @dataclass(frozen=True)
@@ -68,28 +99,20 @@ class RunStore:
     path: Path
     host: Host
     seed: int
-    shape: tuple[int, int] = (1, 1)  # the proportions of the report's pictures
+    shape: tuple[int, int]  # the proportions of the report's pictures
+    units: Path
+    _locks: dict[str, Lock] = field(default_factory=dict)
 
     @classmethod
     @contextmanager
-    def open(cls, path: Path, host: Host, seed: int, shape: tuple[int, int] = (1, 1)) -> Iterator["RunStore"]:
-        check_folder(path)
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            path.chmod(0o700)
-            if not (path / _MARK).exists():
-                write_text(path / _MARK, _NOTICE)
-            lock = FileLock(path / ".lock", mode=0o600).acquire(blocking=False)
-        except Timeout:
-            raise InputError(f"Another audit is running in {path}.", "Wait for it, or give another --out.") from None
-        except OSError as error:
-            if is_disk_full(error):
-                raise
-            raise InputError(f"{path} cannot be written: {error.strerror}.", "Give another --out.") from None
-        store = cls(path, host, seed, shape)
-        with lock:
+    def open(
+        cls, path: Path, host: Host, seed: int, shape: tuple[int, int] = (1, 1), units: Path | None = None
+    ) -> Iterator["RunStore"]:
+        """The audits of a sweep share one folder of `units`."""
+        with claimed(path, _NOTICE, "audit"):
+            store = cls(path, host, seed, shape, units or path / "units")
             shutil.rmtree(store.draft, ignore_errors=True)
-            for scratch in [*path.glob(f"{PARTIAL}*"), *path.glob(f"units/{PARTIAL}*")]:  # left by a killed run
+            for scratch in [*path.glob(f"{PARTIAL}*"), *store.units.rglob(f"{PARTIAL}*")]:  # left by a killed run
                 scratch.unlink(missing_ok=True)
             yield store
 
@@ -100,17 +123,19 @@ class RunStore:
 
     def unit(self, determinants: object, work: Callable[[], Tensors]) -> Unit:
         """Do the work, unless its result is stored. `determinants` must cover all that the result depends on."""
+        return self.resumable_unit(determinants, lambda _: timed(work, self.seed))
+
+    def resumable_unit(self, determinants: object, work: Callable[[Resume], Tensors]) -> Unit:
+        """As `unit`, for work that is `timed` already, and that may keep its state until it is done."""
         key = digest(FORMAT, determinants, self.seed, self.host.device.type, str(torch.__version__))
-        path = self.path / "units" / f"{key}.safetensors"
-        stored = _whole(path)
-        if stored is None:
-            started = clock()
-            with torch.random.fork_rng():  # for models and plugins that draw from torch's own generator
-                torch.manual_seed(self.seed)
-                stored = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in work().items()}
-            stored["/seconds"] = torch.tensor(clock() - started)
-            with replacing(path) as scratch:
-                scratch.write_bytes(save(stored | {"/sha256": _checksum(stored)}))
+        path, state = self.units / f"{key}.safetensors", self.units / "unfinished" / key
+        with self._locks.setdefault(key, Lock()):  # two attacks that share an artefact may run at once
+            if (stored := _whole(path)) is None:
+                stored = work(Resume(state))
+                with replacing(path) as scratch:
+                    scratch.write_bytes(save(stored | {"/sha256": _checksum(stored)}))
+                for file in state.parent.glob(f"{key}*"):
+                    file.unlink()
         seconds = float(stored.pop("/seconds"))
         return Unit(key, stored, seconds)
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 
-from mia_eval.contracts.defenses import SplitDefense
+from mia_eval.contracts.defenses import Defense, SplitDefense
 from mia_eval.data.sets import ImageSet
 from mia_eval.engine.class_names import possible_orders
 from mia_eval.engine.images import Data
@@ -27,6 +27,7 @@ from mia_eval.target.classifier import Classifier, Detour
 from mia_eval.target.detection import Quiz, Trial
 from mia_eval.target.layers import Layer, auto_splits, run_layers
 from mia_eval.training.guarding import stored_defense
+from mia_eval.training.serving import stored_output_defense
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Subject:
     settings: Mapping[str, str]  # the keys under `model` that select this reading of the weights
     card: ModelCard | None
     defense: SplitDefense | None = None  # as stored with the model. `classifier` has its typical effect
+    output_defense: Defense | None = None  # likewise, on what is served
 
     @property
     def side(self) -> int:
@@ -135,6 +137,8 @@ def _open(opened: Opened, profile: Profile, data: Data, host: Host) -> Subject:
         preprocessing=source,
         class_order=orders.get(tuple(names)),
         accuracy=shown.accuracy if shown else None,
+        accuracy_of=shown.total if shown else None,
+        training=card.model_dump(mode="json", include={"defense", "recipe"}) if card else None,
         accuracy_on=("holdout" if data.holdout and (orders or not data.private) else "private") if shown else None,
         defense=opened.card.defense["name"] if opened.card and opened.card.defense else None,
         splits=[fixed] if (fixed := classifier.tap or (defense and defense.split)) else auto_splits(layers),
@@ -142,7 +146,8 @@ def _open(opened: Opened, profile: Profile, data: Data, host: Host) -> Subject:
     # A module's code is not in its weights, so its structure and its answers to a probe stand in for that.
     behaviour = (repr(classifier.network), tensors_sha256({"probe": reading.answers}), kind)
     key = digest(opened.sha256, opened.part, behaviour, vars(classifier.preprocessing))
-    return Subject(classifier, info, names, layers, trial, key, candidate.settings, card, defense)
+    served = stored_output_defense(card, opened.guard, opened.name)
+    return Subject(classifier, info, names, layers, trial, key, candidate.settings, card, defense, served)
 
 
 def _for_quiz(data: Data, kind: Outputs) -> ImageSet:

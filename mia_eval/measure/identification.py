@@ -36,9 +36,10 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Identification(Evidence):
-    """`ranks` is (attacks, results). The other arrays hold one value a result, from the attack that exposes it most."""
+    """`ranks` is (attacks, results). The last two hold one value a result, from the attack that exposes it most."""
 
     ranks: Integers
+    attack_p: Floats  # each attack's, had it run alone
     similarity: Floats
     similarity_p: Floats
 
@@ -82,11 +83,11 @@ def identify(distances: Floats, labels: Integers, seed: int) -> Identification:
 
     # A stream of its own: the one that sampled the classes would deal the true labels first.
     rng = np.random.default_rng([seed, DRAWS])
-    null_rank, null_similarity = np.empty(DRAWS), np.empty(DRAWS)
+    null_rank, null_similarity = np.empty((attacks, DRAWS)), np.empty(DRAWS)
     step = max(1, 1_000_000 // count)
     for start in range(0, DRAWS, step):
         draws = np.stack([rng.choice(candidates, count, replace=False) for _ in range(min(step, DRAWS - start))])
-        null_rank[start : start + step] = table[:, rows, draws].sum(2).min(0)
+        null_rank[:, start : start + step] = table[:, rows, draws].sum(2)
         null_similarity[start : start + step] = standard[rows, draws].max(1)
 
     ranks, similarity = table[:, rows, labels], standard[rows, labels]
@@ -94,7 +95,8 @@ def identify(distances: Floats, labels: Integers, seed: int) -> Identification:
     return Identification(
         attacks=scored,
         best=max(range(attacks), key=lambda attack: (scored[attack].score, -ranks[attack].sum())),
-        p_value=float(p_value(-ranks.sum(1).min(), -null_rank)),
+        p_value=float(p_value(-ranks.sum(1).min(), -null_rank.min(0))),
+        attack_p=np.array([p_value(-own.sum(), -null) for own, null in zip(ranks, null_rank, strict=True)]),
         ranks=ranks,
         similarity=similarity,
         similarity_p=p_value(similarity, null_similarity),

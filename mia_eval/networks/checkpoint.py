@@ -49,11 +49,11 @@ class Checkpoint:
     guard: Tensors = field(default_factory=dict)  # what its defense learnt
 
 
-def save_checkpoint(path: Path, network: nn.Module, card: ModelCard, guard: nn.Module | None = None) -> None:
+def save_checkpoint(path: Path, network: nn.Module, card: ModelCard, guard: Tensors | None = None) -> None:
     stored: dict[str, Any] = {"mia_eval": card.model_dump(mode="json")}
-    for key, module in (("state_dict", network), ("guard", guard)):
-        if module is not None:
-            stored[key] = {name: tensor.cpu().contiguous() for name, tensor in module.state_dict().items()}
+    for key, tensors in (("state_dict", network.state_dict()), ("guard", guard)):
+        if tensors is not None:
+            stored[key] = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     with replacing(path) as scratch, scratch.open("wb") as file:
         torch.save(stored, file)
 

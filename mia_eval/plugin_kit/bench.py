@@ -24,7 +24,7 @@ from mia_eval.contracts.framing import FramedPrior
 from mia_eval.contracts.priors import Prior, PriorPlugin
 from mia_eval.data.pixels import resize, to_bytes
 from mia_eval.data.sets import ImageSet, Photo
-from mia_eval.engine.attacking import feature_error
+from mia_eval.engine.work import feature_error
 from mia_eval.search.streams import Streams
 from mia_eval.support.host import Host, Weights
 from mia_eval.support.tensors import Tensors, tensors_sha256

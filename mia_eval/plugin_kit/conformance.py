@@ -124,6 +124,8 @@ def _prior(plugin: PriorPlugin) -> Rules:
     yield torch.allclose(prior.decode(prior.extend(latents)), images, atol=1e-3), "`extend` must keep the images."
     there_and_back = prior.from_standard(prior.to_standard(latents))
     yield torch.allclose(there_and_back, latents, atol=1e-3), "`from_standard` must undo `to_standard`."
+    unmoved = prior.decode_with([torch.zeros(2, *shape) for shape in prior.maps()], latents)
+    yield torch.allclose(unmoved, images, atol=1e-3), "`decode_with` must keep the images where it adds nothing."
     yield prior.step_size > 0 and prior.weights.licence, "It needs a `step_size`, and `weights` with a licence."
     pull = torch.autograd.grad(prior.decode(latents.requires_grad_()).square().sum(), latents)[0]
     push = torch.func.jvp(prior.decode, (latents.detach(),), (pull,))[1]
@@ -160,7 +162,8 @@ def _defense(defense: Defense) -> Rules:
     if loss := defense.adaptation():
         yield loss(features, sent).shape == (3,), "`adaptation` must give one loss an image."
     yield defense.undo(sent).shape == sent.shape, "`undo` must keep the shape of what was sent."
-    served = defense.outputs(features.flatten(1)[:, :5].log_softmax(1), rows)
+    scores = bench.images(20).flatten(1)[:, :5].log_softmax(1)
+    served = defense.calibrated([(scores, scores.argmax(1))]).outputs(scores[:3], rows)
     whole = served.shape == (3, 5) and torch.allclose(served.exp().sum(1), torch.ones(3), atol=1e-2)
     yield whole, "`outputs` must give log-probabilities."
 

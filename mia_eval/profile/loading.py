@@ -15,7 +15,7 @@ from mia_eval.support.errors import InputError, some, suggest
 from mia_eval.support.files import StrPath, package_folder
 
 DEFAULT_PROFILE = "faces-quick"
-_PATH_KEYS = ("weights", "class_names", "lpips", "niqe", "head_file", "images")
+_PATH_KEYS = ("weights", "critic", "init", "class_names", "lpips", "niqe", "head_file", "images")
 
 
 def shipped_profiles() -> dict[str, Path]:
@@ -65,9 +65,9 @@ class ProfileSource:
     def for_audit(self, *, on_cpu: bool = False, trust: bool) -> Profile:
         """As `resolve`, but a factory is code. The user may name one, and a file only if it is trusted."""
         profile = self.resolve(on_cpu=on_cpu)
-        typed = [pair for key, value in self.overrides for pair in _leaves(value, key.split("."))]
+        typed = [pair for key, value in self.overrides for pair in leaves(value, key.split("."))]
         for holder in _with_factory(profile.model_dump()):
-            wanted = _leaves({key: holder.get(key) or {} for key in ("factory", "arguments")}, [])
+            wanted = leaves({key: holder.get(key) or {} for key in ("factory", "arguments")}, [])
             if not trust and not all(
                 any(own[-len(path) :] == path and given == value for own, given in typed) for path, value in wanted
             ):
@@ -91,12 +91,12 @@ def _with_factory(node: Any) -> Iterator[dict[str, Any]]:
         yield from _with_factory(child)
 
 
-def _leaves(node: Any, path: list[str]) -> Iterator[tuple[list[str], Any]]:
+def leaves(node: Any, path: list[str]) -> Iterator[tuple[list[str], Any]]:
     """Each plain value, with the keys that lead to it."""
     if isinstance(node, dict):
-        yield from (leaf for key, child in node.items() for leaf in _leaves(child, [*path, key]))
+        yield from (leaf for key, child in node.items() for leaf in leaves(child, [*path, key]))
     elif isinstance(node, list):
-        yield from (leaf for child in node for leaf in _leaves(child, path))
+        yield from (leaf for child in node for leaf in leaves(child, path))
     else:
         yield path, node
 
@@ -116,22 +116,27 @@ def _locate(wanted: str, child: Path | None) -> Path:
     return path
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_document(path: Path, example: str) -> dict[str, Any]:
     if path.stat().st_size > LARGEST_PROFILE:
-        raise InputError(f"{path} is larger than a profile may be (1 MB).", "Give --profile a YAML file.")
+        raise InputError(f"{path} is larger than a profile or a sweep may be (1 MB).", "Give a YAML file.")
     document = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(document, dict):
-        raise InputError(f"{path} holds no keys and values.", f"A profile can start with: extends: {DEFAULT_PROFILE}")
+        raise InputError(f"{path} holds no keys and values.", example)
+    return _anchored(document, path.parent)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    document = read_document(path, f"A profile can start with: extends: {DEFAULT_PROFILE}")
     budget = document.get("on_cpu", {})
     if not isinstance(budget, dict) or not all(isinstance(key, str) for key in budget):
         raise InputError(f"{path}: on_cpu must map dotted keys to values.", "For example: inversion.classes: 10")
-    return _anchored(document, path.parent)
+    return document
 
 
 def _anchored(node: Any, folder: Path, key: object = None) -> Any:
     """A file that a profile names is looked for beside the profile first."""
     if isinstance(node, dict):
-        return {name: _anchored(value, folder, name) for name, value in node.items()}
+        return {name: _anchored(value, folder, str(name).rpartition(".")[2]) for name, value in node.items()}
     if isinstance(node, list):
         return [_anchored(item, folder) for item in node]
     if key == "factory" and isinstance(node, str) and (folder / node.rpartition(":")[0]).is_file():
@@ -140,7 +145,7 @@ def _anchored(node: Any, folder: Path, key: object = None) -> Any:
         key in _PATH_KEYS
         and isinstance(node, str)
         and node != "public"
-        and ((folder / node).is_file() or (key == "images" and (folder / node).is_dir()))
+        and ((folder / node).is_file() or (key in ("images", "weights", "init") and (folder / node).is_dir()))
     ):
         return str((folder / node).resolve())
     return node

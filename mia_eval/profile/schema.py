@@ -16,29 +16,29 @@ def _choice(value: Any) -> Any:
     return value
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _names(value: Any) -> Any:
     """YAML reads the module `0`, or `1` in a list of class names, as a number."""
-    if any(isinstance(name, bool | float) or name is None for name in _listed(value)):
+    if any(isinstance(name, bool | float) or name is None for name in listed(value)):
         raise ValueError(f"expected names, but got {value!r:.80}. Put quotes around each name.")
-    return [str(name) if isinstance(name, int) else name for name in _listed(value)]
+    return [str(name) if isinstance(name, int) else name for name in listed(value)]
 
 
 def _per_channel(value: Any) -> Any:
-    return _listed(value) * 3 if len(_listed(value)) == 1 else value
+    return listed(value) * 3 if len(listed(value)) == 1 else value
 
 
-def _distinct(values: list[Any]) -> list[Any]:
+def distinct(values: list[Any]) -> list[Any]:
     if repeated := [value for index, value in enumerate(values) if value in values[:index]]:
         raise ValueError(f"{repeated[0]!r} is listed twice. Remove one.")
     return values
 
 
 def _size(value: Any) -> Any:
-    sides = re.split(r"\s*[x×]\s*", value) if isinstance(value, str) else _listed(value)
+    sides = re.split(r"\s*[x×]\s*", value) if isinstance(value, str) else listed(value)
     try:
         numbers = [float(side) for side in sides]
     except (TypeError, ValueError, OverflowError):
@@ -58,14 +58,14 @@ def _classes(value: Any) -> Any:
     if isinstance(value, str | float) and re.fullmatch(r"\d+(\.0*)?(e\+?\d)?", str(value), re.IGNORECASE):
         value = int(float(value))
     counted = type(value) is int and value > 0
-    listed = isinstance(value, list) and value and all(type(item) in (int, str) for item in value)
-    if not (counted or listed or value == "all"):
+    named = isinstance(value, list) and value and all(type(item) in (int, str) for item in value)
+    if not (counted or named or value == "all"):
         raise ValueError(f"expected a count, a list of class indices or names, or 'all', but got {value!r:.80}.")
     return value
 
 
 Choice = Annotated[dict[str, Any], BeforeValidator(_choice)]
-Choices = Annotated[list[Choice], BeforeValidator(_listed), Field(min_length=1), AfterValidator(_distinct)]
+Choices = Annotated[list[Choice], BeforeValidator(listed), Field(min_length=1), AfterValidator(distinct)]
 Names = Annotated[list[str], BeforeValidator(_names)]
 Size = Annotated[int | tuple[int, int], BeforeValidator(_size)]
 Mean = Annotated[tuple[float, float, float], BeforeValidator(_per_channel)]
@@ -148,7 +148,9 @@ class ReconstructionOptions(Options):
 class AlignmentOptions(Options):
     samples: PositiveInt = 32
     points: Annotated[int, Field(ge=2, le=9)] = 5
-    smoothers: Annotated[list[Choice], BeforeValidator(_listed)] = Field(default_factory=list)
+    smoothers: Annotated[list[Choice], BeforeValidator(listed)] = Field(default_factory=list)
+    images: NonNegativeInt = 32
+    prior: Choice | None = None
 
 
 class Thresholds(Options):

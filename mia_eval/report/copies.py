@@ -24,6 +24,11 @@ _HARMLESS_KEYS = {
     "head",
     "activation",
     "outputs",
+    "measure",
+    "gradient",
+    "generator",
+    "match",
+    "preset",
 }
 
 
@@ -67,6 +72,7 @@ def redacted(original: Report) -> Report:
     """The same figures, with no image, class name, file name or other text that the user supplied."""
     report = original.model_copy(deep=True)
     report.redacted, report.model.name = True, "the model"
+    report.model.training = _without_text(report.model.training)
     for person in report.inverted.classes if report.inverted else ():
         person.name, person.image, person.real, person.baseline = f"class {person.index}", None, None, None
     for attack in report.inverted.attacks if report.inverted else ():

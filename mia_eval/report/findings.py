@@ -47,11 +47,22 @@ class ModelInfo(Finding):
     class_order: str | None
     accuracy: float | None
     accuracy_on: Literal["holdout", "private"] | None
+    accuracy_of: int | None = None  # how many images, or labels, that is of
     defense: str | None
+    training: dict[str, Any] | None = None  # the `recipe` and the `defense` with its options, from `mia-eval train`
     splits: list[str]
 
 
+class CurvePoint(Finding):
+    queries: int
+    rank1: float
+    score: float
+    interval: Interval
+
+
 class InversionAttackResult(Finding):
+    """`p_value` is for this attack alone. `curve` holds what a query attack had found earlier, and at its end."""
+
     name: str
     label: str
     access: Literal["weights", "scores", "labels"]
@@ -63,6 +74,8 @@ class InversionAttackResult(Finding):
     rank5: float | None = None
     score: float | None = None
     interval: Interval | None = None
+    p_value: float | None = None
+    curve: list[CurvePoint] = []
 
 
 class ClassResult(Finding):
@@ -118,6 +131,8 @@ class InversionResult(Graded):
     classes: list[ClassResult]
     control: Control | None = None
     papers: list[PaperMetric] = []
+    defense: str | None = None  # on the served outputs
+    accuracy: float | None = None  # with that defense at work
 
 
 class Pair(Finding):
@@ -186,6 +201,21 @@ class AlignmentPoint(Finding):
     done: float
     score: float | None
     smoothed: dict[str, float | None]
+    confidence: float | None = None  # the model's, in the attacked class
+
+
+class TrainingAlignment(Finding):
+    """At training images. `score` is for the sum of the logits, and `class_score` for the label's less their mean."""
+
+    score: float | None
+    interval: Interval | None
+    class_score: float | None
+    class_interval: Interval | None
+    chance: float
+    prior: str
+    k: int
+    d: int
+    images: int
 
 
 class AlignmentResult(Finding):
@@ -201,6 +231,8 @@ class AlignmentResult(Finding):
     attack: str | None
     course: list[AlignmentPoint]
     pictures: dict[str, Picture]
+    values: dict[str, list[float]] = {}  # each class's mean score, raw and by smoother
+    training: TrainingAlignment | None = None
 
 
 class Check(Finding):

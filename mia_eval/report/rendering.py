@@ -5,6 +5,7 @@ import hashlib
 import html
 import re
 from collections.abc import Callable, Iterator
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -35,18 +36,22 @@ def write_report(report: Report, folder: Path) -> None:
         "untested": list(_untested(report)),
         "profile_yaml": dump_yaml(report.provenance.profile),
     }
-    script = _resource("report.js")
-    page = _template("report.html.jinja", autoescape=True).render(
+    script = resource("report.js")
+    page = template("report.html.jinja", autoescape=True).render(
         values,
-        embed=lambda path: f"data:image/png;base64,{base64.b64encode(read_picture(folder, path)).decode()}",
-        style=Markup(_resource("report.css")),
+        embed=lambda name: embedded(folder, name),
+        style=Markup(resource("report.css")),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
     write_text(folder / "report.html", page)
-    write_text(folder / "report.md", _template("report.md.jinja", finalize=_markdown_text).render(values))
+    write_text(folder / "report.md", template("report.md.jinja", finalize=markdown_text).render(values))
     write_text(folder / "profile.yaml", str(values["profile_yaml"]))
     write_text(folder / "report.json", report.model_dump_json(indent=1))
+
+
+def embedded(folder: Path, name: str) -> str:
+    return f"data:image/png;base64,{base64.b64encode(read_picture(folder, name)).decode()}"
 
 
 def read_picture(folder: Path, name: str) -> bytes:
@@ -56,13 +61,14 @@ def read_picture(folder: Path, name: str) -> bytes:
     return path.read_bytes()
 
 
-def _resource(name: str) -> str:
+def resource(name: str) -> str:
     return files("mia_eval_reports").joinpath(name).read_text(encoding="utf-8")
 
 
-def _template(name: str, *, autoescape: bool = False, finalize: Callable[[Any], Any] | None = None) -> Template:
+@cache
+def template(name: str, *, autoescape: bool = False, finalize: Callable[[Any], Any] | None = None) -> Template:
     environment = Environment(
-        loader=FunctionLoader(_resource),
+        loader=FunctionLoader(resource),
         autoescape=autoescape,
         finalize=finalize,
         undefined=StrictUndefined,
@@ -86,7 +92,7 @@ def _size(size: int | tuple[int, int]) -> str:
     return str(size) if isinstance(size, int) else "×".join(map(str, size))
 
 
-def _markdown_text(value: object) -> str:
+def markdown_text(value: object) -> str:
     """Every value that a Markdown template prints is text, whatever it looks like."""
     if isinstance(value, Markup):
         return value
@@ -119,6 +125,8 @@ def _untested(report: Report) -> Iterator[str]:
             yield f"the {others:,} classes outside the sample"
         if all(attack.access != "weights" for attack in inversion.attacks):
             yield "an attacker who holds the weights"
+        if all(attack.access == "labels" for attack in inversion.attacks):
+            yield "an attacker who sees the scores"
     if reconstruction is None:
         yield "rebuilding inputs from features (reconstruction is switched off)"
     elif reconstruction.grade is None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -55,11 +56,16 @@ class Stage:
     constrain: Callable[[Tensors], object] | None = None  # changes the variables in place after each step
     decay: bool = False  # the learning rate falls to zero along a cosine
     average: float = 0.0  # the result is the mean over this last share of the steps
+    draws: int = 1  # renderings averaged at each step, where `render` is random
+    finished: Callable[[Tensor], Tensor] | None = None  # from the losses so far to the rows that stop, for good
+    review: int = 5  # steps between two calls of `finished`
 
 
 @dataclass(frozen=True)
 class Descent:
     """`path` holds the variables at evenly spaced steps, as (rows, points, ...). `losses` is (rows, steps).
+
+    A row that stopped early keeps its last loss, and `steps` says how many it took.
 
     `live` is each row's share of steps at which the loss had a gradient that was finite and not zero.
     """
@@ -68,12 +74,13 @@ class Descent:
     path: Tensors
     losses: Tensor
     live: Tensor
+    steps: Tensor
 
     def rows(self, chosen: Tensor) -> "Descent":
         variables, path = (
             {name: value[chosen] for name, value in part.items()} for part in (self.variables, self.path)
         )
-        return Descent(variables, path, self.losses[chosen], self.live[chosen])
+        return Descent(variables, path, self.losses[chosen], self.live[chosen], self.steps[chosen])
 
 
 def image_gradient(
@@ -116,15 +123,17 @@ def descend(stage: Stage, rng: Streams, *, render_batch: int, loss_batch: int) -
         variable.grad = torch.zeros_like(variable)
     optimiser = stage.optimiser(list(variables.values()))
     rates = [group["lr"] for group in optimiser.param_groups]
-    rows = torch.arange(len(rng), device=rng.device)
-    losses, live = torch.zeros(len(rng), stage.steps, device=rng.device), torch.zeros(len(rng), device=rng.device)
+    losses = torch.zeros(len(rng), stage.steps, device=rng.device)
+    live, taken = torch.zeros(2, len(rng), device=rng.device)
+    active, streams = torch.arange(len(rng), device=rng.device), rng
 
     def differentiate(part: slice, step: int) -> None:
-        leaves = {name: variable[part].detach().requires_grad_() for name, variable in variables.items()}
-        now = Step(leaves, rows[part], rng[part], step / stage.steps)
+        rows = active[part]
+        leaves = {name: variable[rows].requires_grad_() for name, variable in variables.items()}
+        now = Step(leaves, rows, streams[part], step / stage.steps)
         with torch.enable_grad():
             images = stage.render(now)
-            values, pull = image_gradient(stage.loss, images, rows[part], stage.smoother, now.rng, loss_batch)
+            values, pull = image_gradient(stage.loss, images, rows, stage.smoother, now.rng, loss_batch)
             outputs, pulls = [images], [pull.nan_to_num_(0.0, 0.0, 0.0)]
             if stage.penalty:
                 outputs.append(stage.penalty(now, images))
@@ -132,9 +141,21 @@ def descend(stage: Stage, rng: Streams, *, render_batch: int, loss_batch: int) -
             gradients = torch.autograd.grad(outputs, list(leaves.values()), pulls, materialize_grads=True)
         for variable, gradient in zip(variables.values(), gradients, strict=True):
             assert variable.grad is not None
-            variable.grad[part] = gradient
-        losses[part, step] = values
-        live[part] += (pull.flatten(1).abs().amax(1) > 0) / stage.steps
+            variable.grad[rows] += gradient / stage.draws
+        losses[rows, step] += values / stage.draws
+        live[rows] += (pull.flatten(1).abs().amax(1) > 0) / stage.draws
+
+    def take(step: int) -> None:
+        optimiser.zero_grad(set_to_none=False)
+        for _ in range(stage.draws):
+            list(in_batches(partial(differentiate, step=step), len(active), render_batch))
+        before = _copy(variables) if len(active) < len(rng) else {}
+        optimiser.step()
+        if stage.constrain:
+            stage.constrain(variables)
+        for name, held in before.items():  # momentum would carry a stopped row on
+            variables[name].copy_(held.index_copy_(0, active, variables[name][active]))
+        taken[active] += 1
 
     marks = [round(point * stage.steps / (PATH_POINTS - 1)) for point in range(PATH_POINTS)]
     path = [_copy(variables)] * marks.count(0)
@@ -144,11 +165,13 @@ def descend(stage: Stage, rng: Streams, *, render_batch: int, loss_batch: int) -
         for step in rehearsed(range(stage.steps)):
             for group, rate in zip(optimiser.param_groups, rates, strict=True):
                 group["lr"] = rate * (1 + math.cos(math.pi * step / stage.steps)) / 2 if stage.decay else rate
-            for _ in in_batches(lambda part, step=step: differentiate(part, step), len(rng), render_batch):  # type: ignore[misc]
-                pass
-            optimiser.step()
-            if stage.constrain:
-                stage.constrain(variables)
+            if len(active):
+                take(step)
+            if stage.finished and (step + 1) % stage.review == 0 and len(active):
+                stops = stage.finished(losses[:, : step + 1])[active]
+                losses[active[stops], step + 1 :] = losses[active[stops], step, None]
+                active = active[~stops]
+                streams = rng[active]
             if step >= stage.steps - averaged:
                 for name, variable in variables.items():
                     result[name] += variable / averaged
@@ -157,7 +180,7 @@ def descend(stage: Stage, rng: Streams, *, render_batch: int, loss_batch: int) -
             advance(1)
     path += [path[-1]] * (PATH_POINTS - len(path))  # a rehearsal stops short
     paths = {name: torch.stack([point[name] for point in path], dim=1) for name in variables}
-    return Descent(_copy(result), paths, losses, live)
+    return Descent(_copy(result), paths, losses, live / taken.clamp_min(1), taken)
 
 
 def _copy(variables: Tensors) -> Tensors:

@@ -24,10 +24,21 @@ class Strategy(Protocol):
 
 @dataclass(frozen=True)
 class Evolution:
-    """Each row's best candidate of all rounds, and its fitness."""
+    """Each round's best candidate and its fitness, as (rows, rounds, ...)."""
 
-    best: Tensor
-    fitness: Tensor
+    leaders: Tensor
+    history: Tensor
+
+    @property
+    def best(self) -> Tensor:
+        return take_best(self.leaders, self.history)
+
+    @property
+    def fitness(self) -> Tensor:
+        return self.history.amax(1)
+
+    def after(self, rounds: int) -> "Evolution":
+        return Evolution(self.leaders[:, :rounds], self.history[:, :rounds])
 
 
 @torch.no_grad()
@@ -51,8 +62,7 @@ def evolve(
             leaders.append(take_best(candidates, values))
             leads.append(values.amax(1))
             advance(1)
-    history = torch.stack(leads, dim=1)
-    return Evolution(take_best(torch.stack(leaders, dim=1), history), history.amax(1))
+    return Evolution(torch.stack(leaders, dim=1), torch.stack(leads, dim=1))
 
 
 def take_best(candidates: Tensor, fitness: Tensor) -> Tensor:

@@ -33,6 +33,17 @@ def random_views(
     return resample(images, extent, centre, angle)
 
 
+def random_erasure(images: Tensor, rng: Streams, largest: float) -> Tensor:
+    """Hide a box of each image, of between a quarter of `largest` and all of it, as a share of the area."""
+    draws = rng.uniform(4)
+    area, aspect = largest * (0.25 + 0.75 * draws[:, 0]), 2 ** (2 * draws[:, 1] - 1)
+    extent = torch.stack([area * aspect, area / aspect], dim=1).sqrt().clamp(max=1)[..., None]
+    line = (torch.arange(images.shape[-1], device=images.device) + 0.5) / images.shape[-1]
+    past = line - draws[:, 2:, None] * (1 - extent)
+    across, down = ((past >= 0) & (past < extent)).unbind(1)
+    return images.masked_fill(down[:, None, :, None] & across[:, None, None], 0.5)
+
+
 def resample(images: Tensor, extent: Tensor, centre: Tensor, angle: Tensor | None = None) -> Tensor:
     """Show a box of each square image. `extent` and `centre` are (x, y), with the image spanning −1 to 1.
 

@@ -29,8 +29,12 @@ class Weights:
     sha256: str
 
     @classmethod
-    def of(cls, path: Path, licence: str, source: str | None = None) -> "Weights":
-        return cls(source or path.name, licence, file_sha256(path))
+    def of(cls, path: Path, licence: str, source: str | None = None, *, also: str | None = None) -> "Weights":
+        """`also` names a second file that belongs with it."""
+        sha256 = file_sha256(path)
+        return cls(
+            source or path.name, licence, digest(sha256, file_sha256(Path(also).expanduser())) if also else sha256
+        )
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,8 @@ class Host:
     device: torch.device
     offline: bool = False
     purpose: Literal["audit", "fetch", "dry run"] = "audit"
-    resume: Resume = field(default_factory=Resume, compare=False)  # where `prior fit` may keep its state
+    keeps_float32: bool = False
+    resume: Resume = field(default_factory=Resume, compare=False)  # where a long training job may keep its state
     missing: list[str] = field(default_factory=list, compare=False)  # the downloads that were wanted and not made
 
     @classmethod
@@ -61,6 +66,10 @@ class Host:
         if self.device.type == "cuda":
             return torch.cuda.get_device_capability(self.device)[0] >= 8
         return self.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+    def autocast(self) -> torch.autocast:
+        """For training: bfloat16 where the hardware has it."""
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.has_bfloat16 and not self.keeps_float32)
 
     def download(self, url: str, *, licence: str) -> Path:
         """The cached copy of a published file, fetched if need be."""

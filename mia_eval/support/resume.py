@@ -1,18 +1,20 @@
 """The saved state of a long training job, so that the same command goes on where it stopped."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
 
-from mia_eval.support.console import note
+from mia_eval.support.console import note, progress
 from mia_eval.support.errors import InputError
 from mia_eval.support.files import digest, replacing
+from mia_eval.support.rehearsal import rehearsed
 
 _SECONDS_BETWEEN_SAVES = 20
 
@@ -43,6 +45,26 @@ class Resume:
             with replacing(self.path) as scratch, scratch.open("wb") as file:
                 torch.save(state(), file)
             self._saved = time.monotonic()
+
+    def steps(self, name: str, count: int, kept: Mapping[str, Any], seed: int = 0) -> Iterator[float]:
+        """Yields the share that is done, before each step of a training job that is still to do.
+
+        `kept` holds networks and optimisers, which are saved and restored. torch's generator is seeded at each step,
+        so that a resumed job goes on as an unbroken one would.
+        """
+
+        def state(step: int) -> dict[str, Any]:
+            return {"step": step, "kept": {key: one.state_dict() for key, one in kept.items()}}
+
+        saved = self.load() or {"step": 0, "kept": {}}
+        for key, stored in saved["kept"].items():
+            kept[key].load_state_dict(stored)
+        with progress(name, count - saved["step"]) as advance:
+            for step in rehearsed(range(saved["step"], count)):
+                torch.manual_seed(seed + step + 1)
+                yield step / count
+                self.save(partial(state, step + 1))
+                advance(1)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """What an attack may see of the target. Views prevent mistakes and count queries; they are no sandbox."""
 
 import math
+import sys
 from collections.abc import Callable, Set
 from contextlib import ExitStack
 from copy import deepcopy
@@ -34,7 +35,7 @@ WHITE_BOX = frozenset({Access.GRADIENTS, Access.FEATURES, Access.WEIGHTS})
 
 
 class AccessError(RuntimeError):
-    """An attack reached for something that it did not declare."""
+    """An attack reached for something that it did not declare, or past its budget."""
 
 
 @dataclass(frozen=True)
@@ -60,23 +61,43 @@ class Target:
             return cls(original, unmasked, tuned, classes, fit_batch(tuned.fast, probe[:1]))
 
 
-class _View:
-    def __init__(self, access: Set[Access], batch: int) -> None:
+class View:
+    def __init__(self, access: Set[Access], batch: int, limit: int | None = None) -> None:
         self.access = frozenset(access)
         self.batch = batch
         self.queries = 0
+        self._limit = limit
+
+    @property
+    def left(self) -> int:
+        """The queries that the attack's budget still allows this work."""
+        return sys.maxsize if self._limit is None else self._limit - self.queries
+
+    def state_dict(self) -> dict[str, int]:
+        return {"queries": self.queries}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.queries = state["queries"]
 
     def _spend(self, access: Access, images: int) -> None:
         if access not in self.access:
             raise AccessError(f"This needs Access.{access.name}, which the attack's `access` does not declare.")
+        if images > self.left:
+            raise AccessError(f"The attack asked for {images:,} queries, and its budget allows {self.left:,} more.")
         self.queries += images
 
 
-class TargetView(_View):
+class TargetView(View):
     """The classifier, as an inversion attack sees it. Images are float N×3×H×W in [0, 1]."""
 
-    def __init__(self, target: Target, access: Set[Access], defend: Callable[[Tensor], Tensor] | None = None) -> None:
-        super().__init__(access, target.batch)
+    def __init__(
+        self,
+        target: Target,
+        access: Set[Access],
+        defend: Callable[[Tensor], Tensor] | None = None,
+        limit: int | None = None,
+    ) -> None:
+        super().__init__(access, target.batch, limit)
         self.classes = target.classes
         self.size = target.original.preprocessing.side
         self.has_features = target.tuned.fast.tap is not None
@@ -95,12 +116,14 @@ class TargetView(_View):
     def logits(self, images: Tensor) -> Tensor:
         """Differentiable logits at the audit's precision, for up to `batch` images."""
         self._spend(Access.GRADIENTS, len(images))
-        return self._target.unmasked.logits(self._target.tuned.fast(images))
+        with _own_precision(images):
+            return self._target.unmasked.logits(self._target.tuned.fast(images))
 
     def features_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """As `logits`, with the input of the last layer."""
         self._spend(Access.FEATURES, len(images))
-        inputs, outputs = self._target.tuned.fast.read(images)
+        with _own_precision(images):
+            inputs, outputs = self._target.tuned.fast.read(images)
         if not self.has_features:
             raise InputError(
                 "No last layer was found in this model, so its features cannot be read.", "Use another loss."
@@ -114,11 +137,17 @@ class TargetView(_View):
 
     @torch.no_grad()
     def _answer(self, images: Tensor) -> Tensor:
-        if self.access & WHITE_BOX:  # someone who holds the weights need not accept what is served
-            logits = self._target.unmasked.logits(map_batches(self._target.tuned.exact, images, self.batch))
-            return logits.log_softmax(1)
-        scores = log_probabilities(map_batches(self._target.tuned.exact.at(None), images, self.batch))
-        return self._defend(scores) if self._defend else scores
+        with _own_precision(images):
+            if self.access & WHITE_BOX:  # someone who holds the weights need not accept what is served
+                logits = self._target.unmasked.logits(map_batches(self._target.tuned.exact, images, self.batch))
+                return logits.log_softmax(1)
+            scores = log_probabilities(map_batches(self._target.tuned.exact.at(None), images, self.batch))
+            return self._defend(scores) if self._defend else scores
+
+
+def _own_precision(images: Tensor) -> torch.autocast:
+    """An attacker may be training a network of their own in bfloat16."""
+    return torch.autocast(images.device.type, enabled=False)
 
 
 @dataclass(frozen=True)
@@ -140,7 +169,7 @@ class Client:
         return map_batches(self.tuned.exact, images, self.batch).contiguous()
 
 
-class ClientView(_View):
+class ClientView(View):
     """The layers before a split point, as a reconstruction attack sees them.
 
     Where skip connections cross the cut, an image's features are one flat row, and `unpack` gives their `shapes`.

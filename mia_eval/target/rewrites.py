@@ -62,7 +62,7 @@ def channels_last(classifier: Classifier) -> Classifier:
 def reshape_convolutions(classifier: Classifier) -> Classifier:
     """Recast the two kinds of convolution that libraries run worst: a strided stem, and any on a tiny map."""
     network, sides = classifier.network, dict[nn.Module, set[torch.Size]]()
-    plain = {name: module for name, module in network.named_modules() if _is_plain(module)}
+    plain = {name: module for name, module in network.named_modules() if is_plain(module)}
     with ExitStack() as hooks, torch.no_grad():
         for module in plain.values():
             hooks.enter_context(
@@ -77,16 +77,20 @@ def reshape_convolutions(classifier: Classifier) -> Classifier:
             len(seen := sides.get(module, set())) == 1
             and (side := seen.pop()).numel() <= 4 < module.weight[0, 0].numel()
         ):
-            network.set_submodule(name, _Dense(module, side))
+            network.set_submodule(name, Dense(module, side))
     return classifier
 
 
-def _is_plain(module: nn.Module) -> bool:
+def is_plain(module: nn.Module) -> bool:
     return (
         type(module) is nn.Conv2d
         and (module.groups, module.dilation, module.padding_mode) == (1, (1, 1), "zeros")
         and not isinstance(module.padding, str)
     )
+
+
+def _frozen(tensor: Tensor) -> nn.Parameter:
+    return nn.Parameter(tensor.detach(), requires_grad=False)
 
 
 class _Unshuffled(nn.Module):
@@ -97,20 +101,19 @@ class _Unshuffled(nn.Module):
         height, width = self.kernel = convolution.kernel_size
         self.padding = tuple(int(side) for side in convolution.padding)
         weight = F.pixel_unshuffle(F.pad(convolution.weight, (0, width % 2, 0, height % 2)), 2)
-        self.weight = nn.Buffer(weight.contiguous(memory_format=torch.channels_last))
-        self.bias = convolution.bias
+        self.convolution = nn.Conv2d(weight.shape[1], len(weight), (weight.shape[2], weight.shape[3]), device="meta")
+        self.convolution.weight = _frozen(weight.contiguous(memory_format=torch.channels_last))
+        self.convolution.bias = convolution.bias
 
     def forward(self, images: Tensor) -> Tensor:
         (top, left), margins = self.padding, []
         for length, kernel, padding in zip(images.shape[2:], self.kernel, self.padding, strict=True):
             needed = (length + 2 * padding - kernel) // 2 * 2 + kernel + kernel % 2
             margins.append(needed - length - padding)
-        return F.conv2d(
-            F.pixel_unshuffle(F.pad(images, (left, margins[1], top, margins[0])), 2), self.weight, self.bias
-        )
+        return self.convolution(F.pixel_unshuffle(F.pad(images, (left, margins[1], top, margins[0])), 2))
 
 
-class _Dense(nn.Module):
+class Dense(nn.Module):
     """On a 2×2 map most of a kernel meets only padding, so one matrix product does less work."""
 
     def __init__(self, convolution: nn.Conv2d, side: torch.Size) -> None:
@@ -122,10 +125,11 @@ class _Dense(nn.Module):
         )
         self.shape = (*responses.shape[2:], outputs)
         matrix = responses.unflatten(1, (outputs, inputs)).permute(3, 4, 1, 0, 2)  # both sides are channels-last
-        self.weight = nn.Buffer(matrix.reshape(-1, side.numel() * inputs))
         bias = convolution.weight.new_zeros(outputs) if convolution.bias is None else convolution.bias
-        self.bias = nn.Buffer(bias.repeat(responses[0, 0].numel()))
+        self.product: nn.Module = nn.Linear(side.numel() * inputs, matrix.shape[:3].numel(), device="meta")
+        self.product.weight = _frozen(matrix.reshape(-1, side.numel() * inputs))
+        self.product.bias = _frozen(bias.repeat(responses[0, 0].numel()))
 
     def forward(self, features: Tensor) -> Tensor:
-        flat = F.linear(features.permute(0, 2, 3, 1).flatten(1), self.weight, self.bias)
+        flat = self.product(features.permute(0, 2, 3, 1).flatten(1))
         return flat.unflatten(1, self.shape).permute(0, 3, 1, 2).clone()  # an in-place ReLU on a view is slow

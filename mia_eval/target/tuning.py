@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mia_eval.target.classifier import Classifier
+from mia_eval.target.packing import pack_weights
 from mia_eval.target.rewrites import channels_last, fold_batchnorm, pool_before_relu, reshape_convolutions
 
 # The largest relative error of the outputs, and the least mean cosine between the input gradients.
@@ -50,7 +51,7 @@ def tune(classifier: Classifier, probe: Tensor, *, bfloat16: bool, tap_is_head: 
         return base
 
     exact = classifier
-    for rewrite in (fold_batchnorm, pool_before_relu, channels_last, reshape_convolutions):
+    for rewrite in (fold_batchnorm, pool_before_relu, channels_last, reshape_convolutions, pack_weights):
         exact = tried(exact, rewrite, _EXACT)
     if not bfloat16 or classifier.tap is None:  # with no known head, none could be kept in float32
         return Tuned(exact, exact)

@@ -2,19 +2,20 @@
 
 import math
 import time
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from mia_eval.contracts.defenses import Batch, Change, Defense, SplitDefense, Training
+from mia_eval.contracts.defenses import Batch, Change, Defense, SplitDefense, Training, evaluating
 from mia_eval.data.sets import ImageSet
 from mia_eval.search.streams import Streams
-from mia_eval.search.views import random_views
+from mia_eval.search.views import random_erasure, random_views
 from mia_eval.support.batches import in_batches
 from mia_eval.support.console import progress
 from mia_eval.support.errors import InputError
@@ -23,6 +24,7 @@ from mia_eval.support.options import Options
 from mia_eval.support.rehearsal import rehearsed
 from mia_eval.support.resume import Resume
 from mia_eval.target.classifier import Classifier, Detour
+from mia_eval.target.layers import run_layers
 from mia_eval.target.rewrites import channels_last
 
 
@@ -34,6 +36,7 @@ class Recipe(Options):
     learning_rate: PositiveFloat = 0.05
     weight_decay: NonNegativeFloat = 5e-4
     augment: bool = True
+    erasing: float = Field(0.0, ge=0, lt=1)  # the largest share of each image that a grey box hides
     seed: NonNegativeInt = 0
 
 
@@ -67,11 +70,19 @@ def fit(
         images = examples.images[rows[part]].to(device) / 255
         if recipe.augment:
             images = random_views(images, rng[rows[part]], scale=(0.8, 1.0), ratio=(0.9, 1.1), flip=0.5, degrees=5)
+        images = random_erasure(images, rng[rows[part]], recipe.erasing) if recipe.erasing else images
         return step(Batch(images, examples.labels[rows[part]].to(device), done, rng[rows[part]]))
 
     with progress(name, steps) as advance, torch.random.fork_rng():
         torch.manual_seed(recipe.seed)
-        training = _training(classifier, examples.images[:2].to(device) / 255, recipe, host, defense, public)
+        network.to(device)
+        if _runs_channels_last(classifier, examples.images[:2].to(device) / 255):
+            classifier = channels_last(classifier)
+        network.train().requires_grad_()
+        optimiser = torch.optim.SGD(
+            network.parameters(), recipe.learning_rate, momentum=0.9, nesterov=True, weight_decay=recipe.weight_decay
+        )
+        training = training_of(classifier, optimiser, host, defense, public)
         step = (defense or Defense()).training_step(training)
         first = _restore(resume.load(), training, rng)
         advance(first * batches)
@@ -94,27 +105,30 @@ def fit(
             module.to(memory_format=torch.contiguous_format).eval().requires_grad_(False)
 
 
-def _training(
-    classifier: Classifier, sample: Tensor, recipe: Recipe, host: Host, defense: Defense | None, public: ImageSet | None
+def training_of(
+    classifier: Classifier,
+    optimiser: torch.optim.Optimizer,
+    host: Host,
+    defense: Defense | None,
+    public: ImageSet | None = None,
+    *,
+    autocast: bool = True,
 ) -> Training:
-    network, split = classifier.network.to(host.device), defense.split if isinstance(defense, SplitDefense) else None
-    with torch.no_grad():
+    network, split = classifier.network, defense.split if isinstance(defense, SplitDefense) else None
+    sample = torch.zeros(2, 3, 8, 8, device=host.device)
+    with torch.no_grad(), evaluating(network):
         shape = tuple(classifier.at(split).served(sample).shape[1:]) if split else ()
-    if _runs_channels_last(classifier, sample):
-        classifier = channels_last(classifier)
-    network.train().requires_grad_()
-    optimiser = torch.optim.SGD(
-        network.parameters(), recipe.learning_rate, momentum=0.9, nesterov=True, weight_decay=recipe.weight_decay
-    )
+        layers = run_layers(classifier, sample)
 
     def through(images: Tensor, change: Change | None = None) -> Tensor:
-        with torch.autocast(host.device.type, torch.bfloat16, enabled=host.has_bfloat16):
+        with host.autocast() if autocast else nullcontext():
             return replace(classifier, detour=Detour(split, change) if split and change else None)(images)
 
     kept: dict[str, Any] = {"network": network, "optimiser": optimiser}
     if isinstance(defense, SplitDefense) and (guard := defense.equip(shape, host.device)) is not None:
         kept["guard"] = guard
-    return Training(network, through, optimiser, public, through, shape, classifier.preprocessing.side, kept)
+    side = classifier.preprocessing.side
+    return Training(network, through, optimiser, public, through, shape, side, host, layers, kept)
 
 
 def _state(training: Training, rng: Streams, epochs: int) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from mia_eval.sdk import Access, Artefact, InputError, ReconstructionContext, Tensors, resize
 from mia_eval_builtin.attacks.decoder import as_map
 from mia_eval_builtin.attacks.glass import GLASS
-from mia_eval_builtin.attacks.learning import learn, restored
+from mia_eval_builtin.attacks.learning import BATCH, Lessons, learn, restored
 
 
 class _Shadow(nn.Module):
@@ -53,7 +53,14 @@ class Shadow(Artefact):
             with torch.autocast(images.device.type, enabled=False):
                 return F.nll_loss(context.client.server(features), labels, reduction="none")
 
-        return learn(shadow, loss, context, name="Training the shadow client", steps=self.steps, labelled=True)
+        return learn(
+            shadow,
+            loss,
+            context,
+            name="Training the shadow client",
+            steps=self.steps,
+            lessons=Lessons.public(context, BATCH * self.steps, labelled=True),
+        )
 
 
 class QueryFreeGLASS(GLASS):

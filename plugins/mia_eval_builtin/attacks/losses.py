@@ -1,6 +1,7 @@
 """The identity losses. Each gives one value a sample, to be minimised."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import torch
@@ -48,6 +49,10 @@ _ON_LOGITS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
+LossName = Literal["cross-entropy", "poincare", "lom", "max-margin"]
+Loss = partial(Field, description="The identity loss.")
+
+
 class Anchor(Artefact):
     """The mean input of the last layer, over public images or, without them, samples of the prior."""
 
@@ -71,9 +76,7 @@ class Anchor(Artefact):
 class IdentityLossAttack(GradientAttack):
     """A gradient attack whose loss is one of the four from the literature."""
 
-    loss: Literal["cross-entropy", "poincare", "lom", "max-margin"] = Field(
-        "poincare", description="The identity loss."
-    )
+    loss: LossName = Loss("poincare")
 
     def prepare(self) -> dict[str, Artefact]:
         return {"anchor": Anchor()} if self.loss == "lom" else {}

@@ -4,12 +4,22 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from mia_eval.sdk import Access, Artefact, Inversion, InversionAttack, InversionContext, Streams, evolve, take_best
+from mia_eval.sdk import (
+    Access,
+    Artefact,
+    Inversion,
+    InversionContext,
+    Milestone,
+    QueryAttack,
+    Streams,
+    evolve,
+    take_best,
+)
 from mia_eval_builtin.attacks.losses import own_logit
 from mia_eval_builtin.attacks.pool import Pool, best_of_pool
 
 
-class Mirror(InversionAttack):
+class Mirror(QueryAttack):
     """MIRROR's genetic search (An et al. 2022), which needs the scores alone.
 
     Breeds each class's best latents from one pool, and keeps them where the prior's samples lie. It costs
@@ -31,7 +41,7 @@ class Mirror(InversionAttack):
         return self.population
 
     def prepare(self) -> dict[str, Artefact]:
-        return {"pool": Pool(size=self.pool)}
+        return {"pool": Pool(size=self.within_budget(self.pool, 0.5))}
 
     def run(self, context: InversionContext) -> Inversion:
         prior, pool = context.prior.source, context.artefacts["pool"]
@@ -43,9 +53,13 @@ class Mirror(InversionAttack):
             return own_logit(context.target.scores(images(genes)), context.classes[rows])
 
         founders = prior.to_standard(best_of_pool(pool, context.classes, self.population))
+        rounds = min(self.generations, context.allowance // founders.shape[1])
+        if rounds == 0:
+            return Inversion(images(founders[:, 0]))
         breeder = _Breeder(self, founders, context.rng)
-        result = evolve(breeder, fitness, name="mirror: breeding", rounds=self.generations, batch=context.target.batch)
-        return Inversion(images(result.best))
+        result = evolve(breeder, fitness, name="mirror: breeding", rounds=rounds, batch=context.target.batch)
+        earlier = [Milestone(images(result.after(mark).best), mark * founders.shape[1]) for mark in self.marks(rounds)]
+        return Inversion(images(result.best), milestones=earlier)
 
 
 @dataclass

@@ -10,6 +10,7 @@ from mia_eval.sdk import (
     ImageLoss,
     Inversion,
     InversionContext,
+    Prior,
     SmootherOption,
     Stage,
     Step,
@@ -28,6 +29,12 @@ def evidence(target: TargetView, images: Tensor, damping: float) -> Tensor:
         return logits - logits.mean(1, keepdim=True)
     features, logits = target.features_and_logits(images)
     return (logits - logits.mean(1, keepdim=True)) / (features.square().sum(1, keepdim=True) + 1e-12) ** (damping / 2)
+
+
+def stretch_of(prior: Prior, whitening: float) -> Tensor | float:
+    """The largest directions of a set of photographs are lighting and pose. Identity lies further down."""
+    reach = prior.deviations()
+    return 1.0 if reach is None else (reach.square().mean().sqrt() / reach) ** whitening
 
 
 class Spread(Artefact):
@@ -74,9 +81,7 @@ class Posterior(GradientAttack):
 
     def run(self, context: InversionContext) -> Inversion:
         prior, start = context.prior.source, context.prior.origin(len(context.classes))
-        # The largest directions of a set of photographs are lighting and pose. Identity lies further down.
-        reach = prior.deviations()
-        stretch = 1.0 if reach is None else (reach.square().mean().sqrt() / reach) ** self.whitening
+        stretch = stretch_of(prior, self.whitening)
 
         def render(step: Step) -> Tensor:
             noise = self.noise * step.rng.normal(start.shape[1])

@@ -12,10 +12,12 @@ def distances(values: Tensor) -> Tensor:
     return (squares[:, None] + squares - 2 * products).clamp_min(1e-6).sqrt()
 
 
+def centred(matrix: Tensor) -> Tensor:
+    return matrix - matrix.mean(0) - matrix.mean(1, keepdim=True) + matrix.mean()
+
+
 def distance_correlation(first: Tensor, second: Tensor) -> Tensor:
-    ours, theirs = (
-        one - one.mean(0) - one.mean(1, keepdim=True) + one.mean() for one in map(distances, (first, second))
-    )
+    ours, theirs = centred(distances(first)), centred(distances(second))
     return torch.cosine_similarity(ours.flatten(), theirs.flatten(), dim=0).clamp_min(1e-12).sqrt()
 
 

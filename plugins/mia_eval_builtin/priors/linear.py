@@ -1,16 +1,13 @@
-import json
 from pathlib import Path
 from typing import Any
 
 import torch
 from pydantic import Field, PositiveInt
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from mia_eval.sdk import Host, ImageSet, InputError, Prior, PriorPlugin, Weights, existing_file, load_photos, progress
+from mia_eval.sdk import Host, ImageSet, InputError, Prior, PriorPlugin, Weights, load_photos, progress
+from mia_eval_builtin.priors import fitted
 
-FORMAT = 1
 _BUNDLED = Path(__file__).with_name("faces.safetensors")
 _DIRECTIONS = 768
 _FEWEST_IMAGES = 20
@@ -49,26 +46,18 @@ class Linear(PriorPlugin):
     )
     directions: PositiveInt | None = Field(None, description="How many to use (default: all) or to fit (768).")
     mirror: bool = Field(True, description="When fitting, count each image's mirror image too.")
-    licence: str = Field("that of the images it was fitted to", description="When fitting, what reports will say.")
+    licence: str = Field(fitted.LICENCE, description="When fitting, what reports will say.")
 
     def load(self, host: Host) -> Prior:
         bundled = self.weights == "faces"
-        path = _BUNDLED if bundled else existing_file(self.weights, "a prior made by mia-eval prior fit")
+        path = _BUNDLED if bundled else self.file("a prior made by mia-eval prior fit")
+        tensors, licence = fitted.read_fitted(self.name, path)
         try:
-            with safe_open(path, "pt") as file:
-                about = json.loads(file.metadata()["mia_eval"])
-                if (about["kind"], about["format"]) != (self.name, FORMAT):
-                    raise InputError(
-                        f"{path} is a {about['kind']} prior in format {about['format']}.",
-                        f"This reads linear priors in format {FORMAT}. Upgrade mia-eval, or fit the prior again.",
-                    )
-                mean, codes, scales = (file.get_tensor(name) for name in ("mean", "codes", "scales"))
-            basis = (codes.view(len(scales), mean.numel()) * scales[:, None])[: self.directions]
-        except (SafetensorError, LookupError, TypeError, ValueError, RuntimeError):
-            raise InputError(f"{path} is not a whole linear prior.", "Make one with: mia-eval prior fit") from None
-        return LinearPrior(
-            mean, basis, Weights.of(path, about["licence"], "the bundled face prior" if bundled else None)
-        )
+            mean, codes, scales = (tensors[name] for name in ("mean", "codes", "scales"))
+            basis = codes.view(len(scales), mean.numel())[: self.directions] * scales[: self.directions, None]
+        except (LookupError, RuntimeError):
+            raise fitted.not_whole(self.name, path) from None
+        return LinearPrior(mean, basis, Weights.of(path, licence, "the bundled face prior" if bundled else None))
 
     def fit(self, images: ImageSet, size: int, out: Path, host: Host) -> dict[str, Any]:
         if len(images.photos) < _FEWEST_IMAGES:
@@ -116,6 +105,5 @@ class Linear(PriorPlugin):
             "codes": (basis / scales[:, None]).round().char(),
             "scales": scales,
         }
-        about = {"kind": self.name, "format": FORMAT, "licence": self.licence, **figures}
-        save_file({name: tensor.cpu() for name, tensor in tensors.items()}, out, {"mia_eval": json.dumps(about)})
+        fitted.write_fitted(self.name, tensors, out, licence=self.licence, **figures)
         return figures

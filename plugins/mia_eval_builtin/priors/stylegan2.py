@@ -13,10 +13,9 @@ from mia_eval.sdk import (
     PriorPlugin,
     Unavailable,
     Weights,
-    existing_file,
-    load_photos,
 )
-from mia_eval_builtin.priors.stylegan2_files import read_generator, write_generator
+from mia_eval_builtin.priors import fitted
+from mia_eval_builtin.priors.stylegan2_files import read_generator
 from mia_eval_builtin.priors.stylegan2_network import StyleGAN2Prior
 from mia_eval_builtin.priors.stylegan2_training import train
 
@@ -30,7 +29,6 @@ _PUBLISHED = {
     "cifar10": 32,
 }
 _NVIDIA = "NVIDIA Source Code License (non-commercial use only)"
-_MOST_VALUES = 1 << 32  # a larger set is sampled down to this
 _FACE_CROP = 800 / 1024
 
 
@@ -57,7 +55,7 @@ class StyleGAN2(PriorPlugin):
     channels: int = Field(512, ge=16, description="When fitting, the widest layers' channels, and the length of w.")
     depth: PositiveInt = Field(8, description="When fitting, the mapping network's layers.")
     mirror: bool = Field(True, description="When fitting, count each image's mirror image too.")
-    licence: str = Field("that of the images it was fitted to", description="When fitting, what reports will say.")
+    licence: str = Field(fitted.LICENCE, description="When fitting, what reports will say.")
 
     def load(self, host: Host) -> Prior:
         if self.weights in _PUBLISHED:
@@ -66,7 +64,7 @@ class StyleGAN2(PriorPlugin):
             path = host.download(url, licence=_NVIDIA)
             weights = Weights.of(path, _NVIDIA, url)
         else:
-            path = existing_file(self.weights, f"a StyleGAN2 generator, or one of the names {', '.join(_PUBLISHED)}")
+            path = self.file(f"a StyleGAN2 generator, or one of the names {', '.join(_PUBLISHED)}")
             weights = Weights.of(path, f"that of the file; NVIDIA's weights are under the {_NVIDIA}")
         parameters = read_generator(path)
         weights = replace(weights, licence=parameters.licence or weights.licence)
@@ -86,18 +84,16 @@ class StyleGAN2(PriorPlugin):
         prior.crop = self.crop or (_FACE_CROP if parameters.resolution == 1024 else 1.0)
         return prior
 
+    def fitted_size(self, side: int) -> int:
+        return fitted.network_size(side)
+
     def fit(self, images: ImageSet, size: int, out: Path, host: Host) -> dict[str, Any]:
-        if size & (size - 1):
-            raise InputError(f"A StyleGAN2's size must be a power of two, not {size}.", "Try --size 64.")
-        count = min(len(images.photos), _MOST_VALUES // (3 * size**2))
-        pixels = load_photos((images.photos[at * len(images.photos) // count] for at in range(count)), size)
+        pixels = fitted.training_pixels(images, size, "StyleGAN2")
         options = self.model_dump(include={"steps", "batch", "channels", "depth", "mirror"})
-        with torch.random.fork_rng(), torch.enable_grad():
+        with torch.enable_grad():
             tensors = train(pixels, host, **{key: value for key, value in options.items() if key != "name"})
-        if not all(tensor.isfinite().all() for tensor in tensors.values()):
-            raise InputError("The StyleGAN2's training diverged.", "Try a larger batch: --set batch=64")
-        write_generator(tensors, out, self.licence)
-        return {"images": count, "size": size, "images shown": self.steps * self.batch}
+        fitted.write_fitted(self.name, tensors, out, licence=self.licence)
+        return {"images": len(pixels), "size": size, "images shown": self.steps * self.batch}
 
     def _check_size(self, resolution: int, host: Host) -> None:
         if host.device.type == "cpu" and host.purpose != "fetch" and resolution > (self.largest_on_cpu or resolution):

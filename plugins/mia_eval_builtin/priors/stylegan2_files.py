@@ -1,7 +1,6 @@
 """Reading StyleGAN2 generators without running anything from their files."""
 
 import io
-import json
 import math
 import pickle
 import warnings
@@ -12,40 +11,24 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from mia_eval.sdk import InputError, Tensors, read_weights
+from mia_eval_builtin.priors import fitted
 from mia_eval_builtin.priors.stylegan2_network import Parameters
 
-FORMAT = 1
 _WHAT = "a stylegan2-ada-pytorch .pkl, or a rosinality checkpoint with `g_ema`"
 _MOST_MODULES = 10_000
 
 
 def read_generator(path: Path) -> Parameters:
+    if fitted.is_safetensors(path):
+        tensors, licence = fitted.read_fitted("stylegan2", path)
+        return Parameters(tensors, licence=licence)
     with path.open("rb") as file:
         start = file.read(32)
-    if start[8:9] == b"{":
-        return _from_ours(path)
     is_torch_file = not start.startswith(b"\x80") or b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19" in start  # its magic number
     return _from_rosinality(path) if is_torch_file else _from_nvidia(path)
-
-
-def write_generator(tensors: Tensors, path: Path, licence: str) -> None:
-    save_file(tensors, path, {"mia_eval": json.dumps({"kind": "stylegan2", "format": FORMAT, "licence": licence})})
-
-
-def _from_ours(path: Path) -> Parameters:
-    tensors = read_weights(path, _WHAT)
-    with safe_open(path, "pt") as file:
-        about = json.loads((file.metadata() or {}).get("mia_eval", "{}"))
-    if about.get("kind") != "stylegan2":
-        raise InputError(f"{path} is not a StyleGAN2 that prior fit wrote.", f"Give one, or {_WHAT}.")
-    if about["format"] != FORMAT:
-        raise InputError(f"{path} is in format {about['format']}, and this reads {FORMAT}.", "Upgrade mia-eval.")
-    return Parameters(tensors, licence=about["licence"])
 
 
 class _Record:

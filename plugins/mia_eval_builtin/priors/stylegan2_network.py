@@ -5,6 +5,7 @@ Its buffers keep their link to the tensors that they were made from, so training
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -170,7 +171,15 @@ class StyleGAN2Prior(Prior):
     def decode(self, latents: Tensor) -> Tensor:
         return self.decode_on(self.constant[None], latents)
 
-    def decode_on(self, canvas: Tensor, latents: Tensor) -> Tensor:
+    def maps(self) -> Sequence[tuple[int, ...]]:
+        """What each block but the last hands on."""
+        widths = [colours.get_buffer("weight").shape[1] for colours in self.colours][:-1]
+        return [(width, 4 << depth, 4 << depth) for depth, width in enumerate(widths)]
+
+    def decode_with(self, offsets: Sequence[Tensor], latents: Tensor) -> Tensor:
+        return self.decode_on(self.constant[None], latents, offsets)
+
+    def decode_on(self, canvas: Tensor, latents: Tensor, offsets: Sequence[Tensor] = ()) -> Tensor:
         styles = self.extend(latents).unbind(1)
         features, images = canvas, None
         for slot, layer in enumerate(self.layers):
@@ -178,6 +187,7 @@ class StyleGAN2Prior(Prior):
             if slot % 2 == 0:  # the end of a block
                 colours = self.colours[slot // 2](features, styles[slot + 1])
                 images = colours if images is None else self._doubled(images) + colours
+                features = features + offsets[slot // 2] if slot // 2 < len(offsets) else features
         assert images is not None
         return (images.expand(-1, 3, -1, -1) + 1) / 2
 

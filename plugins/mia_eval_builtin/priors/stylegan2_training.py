@@ -1,15 +1,16 @@
 """Training a StyleGAN2 (Karras et al. 2020): the logistic loss, lazy R1 and path length, style mixing and averaging."""
 
 import math
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from mia_eval.sdk import Host, Tensors, Weights, progress, rehearsed
+from mia_eval.sdk import Host, Tensors, Weights
+from mia_eval_builtin.priors.fitted import drawn_from
 from mia_eval_builtin.priors.stylegan2_network import Parameters, StyleGAN2Prior
 from mia_eval_builtin.priors.stylegan2_steps import SLOPE
 
@@ -71,21 +72,27 @@ class _Discriminator(nn.Module):
         return self.score(act(self.last(torch.cat([features, variety], dim=1)))).flatten()
 
 
+@dataclass
+class _Kept:
+    tensors: Tensors
+
+    def state_dict(self) -> Tensors:
+        return self.tensors
+
+    def load_state_dict(self, stored: Tensors) -> None:
+        for name, tensor in self.tensors.items():
+            tensor.detach().copy_(stored[name].detach())
+
+
 def train(pixels: Tensor, host: Host, *, steps: int, batch: int, channels: int, depth: int, mirror: bool) -> Tensors:
     """From 8-bit images to the averaged generator's tensors. It resumes from `host.resume`."""
     size, device = pixels.shape[-1], host.device
-    torch.manual_seed(0)
     tensors = {name: one.to(device) for name, one in new_generator(size, channels, depth).items()}
     learnt = {name: one.requires_grad_() for name, one in tensors.items() if "noise_const" not in name}
     average = {name: one.detach().clone() for name, one in tensors.items()} | {"path": torch.zeros((), device=device)}
     critic = _Discriminator(size, channels).to(device)
     drawing, judging = (torch.optim.Adam(own, _RATE, _BETAS) for own in (learnt.values(), critic.parameters()))
-    kept: dict[str, Any] = {"critic": critic, "drawing": drawing, "judging": judging}
-
-    def state(step: int) -> dict[str, Any]:
-        return {"step": step, "tensors": tensors, "average": average} | {
-            name: one.state_dict() for name, one in kept.items()
-        }
+    kept = {"critic": critic, "drawing": drawing, "judging": judging, "own": _Kept(tensors), "average": _Kept(average)}
 
     def draw(count: int) -> tuple[Tensor, Tensor]:
         noise = {
@@ -103,39 +110,25 @@ def train(pixels: Tensor, host: Host, *, steps: int, batch: int, channels: int, 
         optimiser.zero_grad()
         loss.backward(inputs=optimiser.param_groups[0]["params"], retain_graph=True)
 
-    start = 0
-    if saved := host.resume.load():
-        start = saved["step"]
-        for name, one in kept.items():
-            one.load_state_dict(saved[name])
-        for own, stored in ((tensors, saved["tensors"]), (average, saved["average"])):
-            torch._foreach_copy_(
-                [one.detach() for one in own.values()], [one.detach().to(device) for one in stored.values()]
-            )
-    with progress("Training the StyleGAN2", steps - start) as advance:
-        for step in rehearsed(range(start, steps)):
-            torch.manual_seed(step + 1)
-            real = pixels[torch.randint(len(pixels), (batch,))].to(device) / 255
-            real = torch.where(torch.rand(batch, 1, 1, 1).to(device) < 0.5 * mirror, real.flip(-1), real)
-            scores = critic(real.requires_grad_(step % _R1_EVERY == 0))
-            fakes = critic(draw(batch)[0])
-            critics_loss, own_loss = F.softplus(fakes).mean() + F.softplus(-scores).mean(), F.softplus(-fakes).mean()
-            if real.requires_grad:  # NVIDIA's rule for R1's weight, with images in [−1, 1]
-                slope = torch.autograd.grad(scores.sum(), real, create_graph=True)[0] / 2
-                critics_loss += _R1_EVERY * max(0.1, 2e-4 * size**2 / batch) / 2 * slope.square().sum((1, 2, 3)).mean()
-            if step % _PATH_EVERY == 0:
-                images, styles = draw(max(1, batch // 2))
-                pull = torch.autograd.grad(images, styles, 2 * torch.randn_like(images) / size, create_graph=True)[0]
-                lengths = pull.square().sum(2).mean(1).sqrt()
-                average["path"].lerp_(lengths.detach().mean(), 0.01)
-                own_loss += _PATH_EVERY * _PATH_WEIGHT * (lengths - average["path"]).square().mean()
-            update(judging, critics_loss)
-            update(drawing, own_loss)
-            judging.step()
-            drawing.step()
-            half_life = min(10_000 / 32, 0.05 * (step + 1))
-            for name, one in learnt.items():
-                average[name].lerp_(one.detach(), 1 - 0.5 ** (1 / half_life))
-            host.resume.save(partial(state, step + 1))
-            advance(1)
+    for done in host.resume.steps("Training the StyleGAN2", steps, kept):
+        step, real = round(done * steps), drawn_from(pixels, batch, mirror, device)
+        scores = critic(real.requires_grad_(step % _R1_EVERY == 0))
+        fakes = critic(draw(batch)[0])
+        critics_loss, own_loss = F.softplus(fakes).mean() + F.softplus(-scores).mean(), F.softplus(-fakes).mean()
+        if real.requires_grad:  # NVIDIA's rule for R1's weight, with images in [−1, 1]
+            slope = torch.autograd.grad(scores.sum(), real, create_graph=True)[0] / 2
+            critics_loss += _R1_EVERY * max(0.1, 2e-4 * size**2 / batch) / 2 * slope.square().sum((1, 2, 3)).mean()
+        if step % _PATH_EVERY == 0:
+            images, styles = draw(max(1, batch // 2))
+            pull = torch.autograd.grad(images, styles, 2 * torch.randn_like(images) / size, create_graph=True)[0]
+            lengths = pull.square().sum(2).mean(1).sqrt()
+            average["path"].lerp_(lengths.detach().mean(), 0.01)
+            own_loss += _PATH_EVERY * _PATH_WEIGHT * (lengths - average["path"]).square().mean()
+        update(judging, critics_loss)
+        update(drawing, own_loss)
+        judging.step()
+        drawing.step()
+        half_life = min(10_000 / 32, 0.05 * (step + 1))
+        for name, one in learnt.items():
+            average[name].lerp_(one.detach(), 1 - 0.5 ** (1 / half_life))
     return {name: average[name].cpu() for name in tensors}

@@ -1,0 +1,1 @@
+"""Which defense to choose: `sweep` and `compare`."""
