@@ -62,7 +62,9 @@ def vae(options):
     told(f"A score of {float(mia_eval.alignment_score(prior.decode, latent, gradient)):.5f}", started)
     if size <= 64:
         started = time.process_time()
-        told(f"With no Jacobian, {float(Tangents(prior.decode, 1, most_bytes=0).score(latent, gradient)):.5f}", started)
+        told(
+            f"With no Jacobian, {float(Tangents(prior.decode, 1, unguided=True).score(latent, gradient)):.5f}", started
+        )
         steps, started = 3e-3 * torch.eye(latent.shape[1]), time.process_time()
         columns = torch.cat([prior.decode(latent + part) - prior.decode(latent - part) for part in steps.split(8)])
         basis = torch.linalg.svd(columns.flatten(1).T.double(), full_matrices=False)[0]

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 import mia_eval
@@ -75,8 +76,11 @@ def orl(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def orl_model(orl, tmp_path_factory):
-    path = tmp_path_factory.mktemp("model") / "orl.pt"
-    mia_eval.train(orl.train, path, holdout=orl.test, set={"epochs": 25})
+    base = tmp_path_factory.getbasetemp()
+    path = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "model0" / "orl.pt"  # one for all workers
+    with FileLock(path.parent.with_suffix(".lock")):
+        if not path.exists():
+            mia_eval.train(orl.train, path, holdout=orl.test, set={"epochs": 25})
     return path
 
 

@@ -36,11 +36,11 @@ def test_a_random_direction_scores_the_chance_level_of_the_true_rank():
     assert scores[2000] == pytest.approx(1, abs=1e-5) and scores[2001].isnan()
 
 
-@pytest.mark.parametrize(("alike", "most_bytes"), [(True, 1 << 30), (False, 1 << 30), (True, 0)])
-def test_scores_without_a_jacobian_match_a_direct_svd(alike, most_bytes):
+@pytest.mark.parametrize(("alike", "unguided"), [(True, False), (False, False), (True, True)])
+def test_scores_without_a_jacobian_match_a_direct_svd(alike, unguided):
     """Where the points stretch their latents unlike each other, the first Jacobian misleads, and is set aside."""
     first, second, passes = normal(120, 600, seed=1) / 11, normal(600, 2000, seed=2), []
-    scales = torch.logspace(0, -3 if most_bytes else -1, 120)
+    scales = torch.logspace(0, -1 if unguided else -3, 120)
 
     def decode(z):
         passes.append(len(z))
@@ -48,7 +48,7 @@ def test_scores_without_a_jacobian_match_a_direct_svd(alike, most_bytes):
 
     latents, gradients = normal(4, 120, seed=3), normal(4, 2000, seed=4)
     gradients[3] = 0
-    found = Tangents(decode, 40, most_bytes=most_bytes).score(latents, gradients)
+    found = Tangents(decode, 40, unguided=unguided).score(latents, gradients)
     assert found[3].isnan() and (not alike or len(passes) < 40)
     for latent, gradient, score in zip(latents[:3], gradients, found, strict=False):
         left, sizes, _ = torch.linalg.svd(

@@ -6,11 +6,10 @@ from scipy.optimize import brentq
 
 import mia_eval
 from mia_eval.contracts.discovery import entries
-from mia_eval.plugin_kit import bench
 from mia_eval.plugin_kit.bench import Bench
 from mia_eval.sdk import Access, Defense, GradientAttack, Inversion, InversionAttack, QueryAttack, Smoother
 from mia_eval.support.files import file_sha256
-from mia_eval_builtin import KEDMI, LOKT, LOMMA, PLGMI, PPA, PPDG
+from mia_eval_builtin import GMI, KEDMI, LOKT, LOMMA, PLGMI, PPA, PPDG
 from mia_eval_builtin.attacks.if_gmi import onto_l1_ball
 from mia_eval_builtin.attacks.rlb_mi import reward
 from tests.helpers import REFERENCE, audit, inversion_context, random_images, save_images, small_network
@@ -146,18 +145,15 @@ def test_every_gradient_goes_through_the_smoother(attack, register):
 
 @pytest.mark.parametrize("attack", [KEDMI, PLGMI, LOKT], ids=named)
 def test_an_attacks_own_generator_learns_to_draw(attack):
-    def results(steps):
+    def lead(steps):
         torch.manual_seed(0)
         options = {"generator": "own", "gan_steps": steps, "critic_steps": 1, "gan_batch": 16, "gan_channels": 8}
-        stand = Bench(attack(**attack.trial | options))
-        return stand, stand.invert([0, 1, 2])
+        unsearched = {} if attack is KEDMI else {"steps": 1, "learning_rate": 1e-6}  # a conditional one draws the class
+        stand = Bench(attack(**attack.trial | options | unsearched))
+        logits = stand.model(stand.invert([0, 1, 2]))[:, :3]
+        return logits.diagonal().mean() - logits.mean()
 
-    def distance(images):
-        return (images - bench.images(3)).square().mean()
-
-    stand, images = results(120)
-    assert stand.own_class_leads(images)
-    assert distance(images) < 0.8 * distance(results(1)[1])
+    assert lead(100) > max(0.1, 1.5 * lead(1))
 
 
 def test_an_interrupted_training_resumes_to_the_same_result_and_count(register, tmp_path, monkeypatch):
@@ -232,6 +228,7 @@ def test_a_wrong_composition_is_explained(options, words, tmp_path):
 
 def test_a_wrapper_hands_on_its_smoother_and_a_preset_yields_to_an_option():
     assert LOMMA(base="kedmi", smoother="paa").inner.smoother.name == "paa" and PPDG().inner.smoother.samples == 2
+    assert LOMMA(base={"steps": 7}).base == GMI(steps=7) and PPA(smoother={"flip": 0}).smoother.samples == 2
     published = PPA(preset="published-taa", final_views=0)
     assert (published.smoother.samples, published.momentum, published.survivors, published.final_views) == (
         50,

@@ -52,7 +52,7 @@ def test_a_masked_model_gives_the_plain_models_gradient(orl, orl_model, mask):
 
 def test_a_model_masked_at_both_ends_is_found_to_leak(orl, orl_model, tmp_path):
     network = MASKS["input rounded"](MASKS["logits × 1,000, then softmax"](network_of(orl_model)))
-    report = audit(network, tmp_path / "run", private=orl.train)
+    report = audit(network, tmp_path / "run", FIXED, private=orl.train)
     assert report.inversion.p_value < 0.01 and not failed(report)
     assert sum("blocks gradients" in note or "alters its logits" in note for note in report.notes) == 2
 
@@ -123,7 +123,7 @@ def test_a_crippled_audit_names_its_fault(orl, orl_model, tmp_path, register, ov
         tiles = F.interpolate(random_images(300, 4), 32)
         mia_eval.fit_prior(save_images(tmp_path / "tiles", tiles), tmp_path / "prior", kind="linear", size=32)
         overrides = {"prior": {"name": "linear", "weights": str(tmp_path / "prior")}}
-    cheap = INVERSION_ONLY | {"inversion.attacks.posterior.steps": 20}
+    cheap = FIXED | {"inversion.attacks.posterior.steps": 20, "inversion.attacks.look-alike.pool": 50}
     report = audit(orl_model, tmp_path / "run", cheap | overrides, private=orl.train, holdout=orl.test)
     assert report.verdict.grade != "low" and check in failed(report)
     assert check in (report.folder / "report.html").read_text().partition('id="inversion"')[0]
@@ -182,7 +182,8 @@ def test_low_is_earned_with_a_control_and_lost_by_any_doubt(cued, lfw_model, tmp
     )
 
 
-def test_the_trained_control_starts_afresh_and_learns_the_sampled_people(orl, orl_model, tmp_path):
+def test_the_trained_control_starts_afresh_and_learns_the_sampled_people(orl, orl_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("mia_eval.engine.second_models._FEWEST_STEPS", 100)
     host, data = Host(CPU), Data(ImageSet.open(orl.train, labelled=True))
     subject = open_subject(orl_model, ProfileSource.read("faces-quick", {"model.size": 32}).resolve(), data, host)
     control = train_control(

@@ -24,8 +24,10 @@ class Contender:
 
 def grouped(runs: Sequence[Report]) -> list[Contender]:
     """The first run with no defense is the undefended model, and comes first."""
-    groups: dict[str, list[Report]] = {}
+    groups, audits = dict[str, list[Report]](), dict[str, Report]()
     for run in runs:
+        if (twin := audits.setdefault(run.provenance.audit_id, run)) is not run:
+            raise InputError(f"{twin.folder} and {run.folder} are the same audit.", "Leave one out.")
         groups.setdefault(digest(_making(run), _defenses(run)), []).append(run)
     if not (plain := next((group for group in groups.values() if not _defenses(group[0])), None)):
         raise InputError("Every run is of a defended model.", "Add a run of the same model with no defense.")
@@ -85,10 +87,8 @@ def risks_of(runs: Sequence[Report]) -> list[str | None]:
 
 
 def check_comparable(runs: Sequence[Report], risk: str | None) -> None:
-    first, audits = runs[0], dict[str, Report]()
+    first = runs[0]
     for run in runs:
-        if (twin := audits.setdefault(run.provenance.audit_id, run)) is not run:
-            raise InputError(f"{twin.folder} and {run.folder} are the same audit.", "Leave one out.")
         if run.model.accuracy_on != "holdout" or not any(images.role == "private" for images in run.provenance.data):
             raise InputError(
                 f"{run.folder} did not measure both exposure and held-out accuracy.",

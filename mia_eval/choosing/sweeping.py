@@ -20,7 +20,7 @@ from mia_eval.profile.loading import ProfileSource
 from mia_eval.profile.overrides import apply_overrides
 from mia_eval.profile.schema import DataOptions
 from mia_eval.report.findings import Report
-from mia_eval.support.console import note, printable
+from mia_eval.support.console import note
 from mia_eval.support.errors import InputError, gist
 from mia_eval.support.files import StrPath, digest, is_disk_full
 from mia_eval.support.host import Host
@@ -63,8 +63,9 @@ def sweep(
             except Exception as error:  # one defense that fails must not cost the others' hours
                 if number == 1 or is_disk_full(error):
                     raise
-                left_out.append(printable(f"{one.arm.label} failed: {gist(error)}"))
-                note(f"warning: {left_out[-1]}", style="yellow")
+                left_out.append(f"{one.arm.label} failed, and is left out.")  # the cause may name a private file
+                cause = error if isinstance(error, InputError) else gist(error)
+                note(f"warning: {left_out[-1]} {cause}", style="yellow")
         return write_comparison(contenders, folder, options.most_loss, left_out)
 
 

@@ -41,5 +41,5 @@ def _summarise(comparison: Comparison) -> None:
         for line in risk.advice[1:]:
             say(f"  {line}")
     for line in comparison.left_out:
-        say(f"Left out: {line}")
+        say(line)
     say(f"Report: {comparison.folder / 'comparison.html'}")

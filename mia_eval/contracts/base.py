@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from pydantic import SerializerFunctionWrapHandler, model_serializer
+from pydantic import SerializerFunctionWrapHandler, model_serializer, model_validator
 from pydantic_core import to_json
 
 from mia_eval.support.options import Options
@@ -15,6 +15,23 @@ class Plugin(Options):
     kind: ClassVar[str]
     name: ClassVar[str]
     trial: ClassVar[Mapping[str, Any]] = {}  # the options that `plugins check` tries it with
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_the_defaults(cls, values: Any) -> Any:
+        """Options for a plugin inside this one, with no name, change the one that is there by default."""
+        if not isinstance(values, Mapping):
+            return values
+        completed = dict(values)
+        for key, field in cls.model_fields.items():
+            inner = values.get(key)
+            if (
+                isinstance(inner, Mapping)
+                and "name" not in inner
+                and isinstance(default := field.default, Plugin | str)
+            ):
+                completed[key] = {**(default.spec() if isinstance(default, Plugin) else {"name": default}), **inner}
+        return completed
 
     @model_serializer(mode="wrap")
     def _with_name(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:

@@ -98,7 +98,9 @@ class Training:
     def adopt(self, name: str, module: nn.Module) -> None:
         """Have the network's optimiser train this module too."""
         self.kept[name] = module.to(self.device)
-        self.optimiser.add_param_group(self.optimiser.param_groups[0] | {"params": list(module.parameters())})
+        first = self.optimiser.param_groups[0]
+        own = module.named_parameters(name) if "param_names" in first else module.parameters()
+        self.optimiser.add_param_group(first | {"params": list(own)})
 
     def evaluating(self) -> AbstractContextManager[None]:
         return evaluating(self.network)

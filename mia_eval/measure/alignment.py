@@ -19,7 +19,7 @@ Decode = Callable[[Tensor], Tensor]
 _SMALLEST_SINGULAR_VALUE = 1e-6  # relative to the largest; below it a float32 Jacobian holds only rounding
 _KEEPS_LESS = 3  # forward mode stores no activations, so it takes this many times a gradient's batch
 _ROWS, _COLUMNS = 128, 2048
-_MOST_BYTES = 1 << 30  # of a Jacobian
+_MOST_BYTES, _MOST_LATENTS = 1 << 30, 1024  # a Jacobian that is past both is not formed
 _PASSES_A_ROUND, _FEWEST_ROUNDS, _WINDOW = 5, 12, 3
 _TOLERANCE, _UNGUIDED_TOLERANCE = 2e-4, 2e-3  # the gain of the last rounds, as a share of the squared score
 
@@ -78,8 +78,8 @@ class Tangents:
     never formed, and the conjugate gradients go unguided. They approach the score from below.
     """
 
-    def __init__(self, decode: Decode, batch: int, *, is_linear: bool = False, most_bytes: int = _MOST_BYTES) -> None:
-        self.decode, self.batch, self.is_linear, self.most_bytes = decode, batch, is_linear, most_bytes
+    def __init__(self, decode: Decode, batch: int, *, is_linear: bool = False, unguided: bool = False) -> None:
+        self.decode, self.batch, self.is_linear, self.unguided = decode, batch, is_linear, unguided
         self.rank = 0  # at the first latent
         self._first: TangentSpace | None = None
         self._guide: Tensor | None = None
@@ -102,7 +102,8 @@ class Tangents:
 
     def _project(self, latents: Tensor, gradients: Tensor) -> Tensor:
         count, found = latents[0].numel(), torch.empty_like(gradients)
-        if 4 * count * gradients.shape[1] > self.most_bytes and not self.is_linear:
+        is_large = count > _MOST_LATENTS and 4 * count * gradients.shape[1] > _MOST_BYTES
+        if self.unguided or (is_large and not self.is_linear):
             self.rank = count
             parts = in_batches(
                 lambda part: self._solved(latents[part], gradients[part], count)[0], len(found), self.batch
