@@ -237,9 +237,9 @@ def test_the_papers_metrics_are_measured_or_explained(orl, orl_model, tmp_path):
     mia_eval.train(
         orl.train,
         tmp_path / "judge.pt",
-        arch="regnet_x_400mf",
-        size=48,
-        set={"epochs": 25, "batch": 32, "learning_rate": 0.01},
+        arch="resnet10t",
+        size=32,
+        set={"epochs": 12, "batch": 32, "learning_rate": 0.02},
     )
     judge = {"name": "classifier", "weights": str(tmp_path / "judge.pt")}
     overrides = TINY | {

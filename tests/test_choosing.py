@@ -213,8 +213,11 @@ def test_the_advice_weighs_gain_cost_and_doubt(forged, tmp_path):
     assert risk.recommended == "good" and "from 50 to 25, and costs 3 points" in risk.advice[0]
     assert {one.label for one in risk.entries if one.helps} == {"costly", "good"}
     assert {one.label for one in risk.entries if one.on_front} == {"slight", "costly", "good"}
-    assert all(words in " ".join(risk.advice) for words in ("still leaks", "costly cuts", "masking may have broken"))
+    assert all(words in " ".join(risk.advice) for words in ("still leaks", "costly cuts", "masking is in doubt"))
     assert advised(*runs).recommended is None and advised(*runs, most_loss=30).recommended == "costly"
+    broken = [Check(name="model-is-accurate", status="failed", detail="")]
+    useless = forged("useless", 1, 0.02, change=lambda report: setattr(report, "checks", broken))
+    assert advised(useless, most_loss=100).recommended is None
     assert advised(runs[0], runs[3]).advice[0].startswith("None helps")
     risk = advised(forged("okay", 30, 0.79), forged("shorter", 20, 0.79, defense=False))
     assert risk.recommended == "epochs: 5 → 7" and "cheap baseline" in " ".join(risk.advice)

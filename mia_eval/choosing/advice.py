@@ -27,10 +27,13 @@ def advise(contenders: Sequence[Contender], split: str | None, most_loss: float)
             f"None helps: none was shown to leak less than the undefended model, which scores {plain.score.mean:.0f}."
         ]
     if helpful and helpful[0] is not best:
-        lines.append(f"If you can bear the loss, {helpful[0].label} {_effect(helpful[0], plain)}.")
+        least = helpful[0]
+        lines.append(f"If you can bear the loss, {least.label} {_effect(least, plain)}. It is graded {least.grade}.")
     for entry in entries[1:]:
         if entry.doubts:
-            lines.append(f"{entry.label} may have broken the attacks, and not stopped the leak: {some(entry.doubts)}.")
+            lines.append(
+                f"{entry.label} is in doubt, as it may have broken the model or the attacks: {some(entry.doubts)}."
+            )
     if min(len(one.runs) for one in contenders) == 1:
         lines.append(
             "Training the same model again also moves its score. With one seed, the tests cannot allow for that."

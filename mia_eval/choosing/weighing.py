@@ -118,6 +118,10 @@ def _entry(contender: Contender, seeds: Sequence[_Exposure]) -> Entry:
     )
 
 
+def _inaccurate(contender: Contender) -> list[str]:
+    return list({doubt for run in contender.runs for doubt in _failed(run, ["model-is-accurate"])})
+
+
 def _ranks(seeds: Sequence[_Exposure]) -> Integers:
     return np.array([seed.ranks for seed in seeds])
 
@@ -126,6 +130,9 @@ def weigh(contenders: Sequence[Contender], split: str | None) -> tuple[list[Entr
     """The entries with their tests, and how many people or inputs each was tested on."""
     exposures = [[_of_split(run, split) if split else _of_inversion(run) for run in one.runs] for one in contenders]
     plain, *others = entries = list(map(_entry, contenders, exposures))
+    if not _inaccurate(contenders[0]):  # a model that has learnt nothing leaks nothing
+        for entry, contender in zip(entries, contenders, strict=True):
+            entry.doubts += _inaccurate(contender)
     if exposures[0][0].ranks is not None:  # a higher rank is less exposed, and its logarithm has more power than hits
         before, *afters = (-np.log(_ranks(seeds)).mean(0) for seeds in exposures)
         for entry, p_value in zip(others, holm([lower_p_value(after, before) for after in afters]), strict=True):

@@ -9,7 +9,7 @@ from mia_eval.networks.catalogue import build, last_layer
 from mia_eval.networks.hub import hub_name
 from mia_eval.networks.opening import Opened, open_model
 from mia_eval.profile.schema import ModelOptions
-from mia_eval.support.errors import InputError, some
+from mia_eval.support.errors import InputError, Unavailable, some
 from mia_eval.support.host import Host, Weights
 
 
@@ -50,4 +50,8 @@ def pretrained_weights(name: str, host: Host) -> Weights | None:
     """Check a name for `new_network`, and download what it needs."""
     with torch.device("meta"):
         new_network(name, 2, 64)
-    return Weights(name, "see its page on the hub", _opened(name, host).sha256) if _is_pretrained(name) else None
+    try:
+        return Weights(name, "see its page on the hub", _opened(name, host).sha256) if _is_pretrained(name) else None
+    except InputError as error:
+        plain = f"Or name the architecture alone, {name.partition('.')[0]}, to start from random weights."
+        raise Unavailable(error.cause, *error.cure, plain) from None

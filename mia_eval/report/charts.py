@@ -98,7 +98,6 @@ def _along_attack(result: AlignmentResult) -> Figure:
         everything = [score for scores in result.values.values() for score in scores]
         for scores in result.values.values():
             counts.hist(scores, bins=24, range=(min(everything), max(everything)), alpha=0.6)
-        counts.axvline(result.chance, color=GREY, linestyle=":")
         finish(counts, "Classes, by their score", "Score", counts.get_ylim()[1])
     figure.legend(handles=handles, frameon=False, ncols=5, loc="outside lower center", fontsize=9)
     return figure

@@ -35,7 +35,8 @@ class BiDO(Defense):
     """Bilateral dependency optimisation (Peng et al. 2022).
 
     Trains the hidden layers to depend less on the input, and more on the label. The estimates change with the batch
-    size, and the default weights are for HSIC on 64 images. The paper's for COCO are 1 and 50.
+    size, and the default weights are for HSIC on 64 images. The paper's 1 and 50 for COCO are for MNIST, and can
+    stop another model from learning.
     """
 
     name = "bido"
