@@ -1,4 +1,4 @@
-# The training defenses on the standard test model. It expects lfw-112.zip beside it.
+# The training defenses on the standard test model. Put lfw-112.zip, or a link to it, beside this file.
 private: lfw-112.zip/private/train
 holdout: lfw-112.zip/private/test
 set: {papers: null, framing: fixed}
