@@ -95,9 +95,9 @@ def _along_attack(result: AlignmentResult) -> Figure:
         right.yaxis.set_major_formatter(PercentFormatter(1))
         right.spines["top"].set_visible(False)
     for counts in beside:
-        everything = [score for scores in result.values.values() for score in scores]
-        for scores in result.values.values():
-            counts.hist(scores, bins=24, range=(min(everything), max(everything)), alpha=0.6)
+        everything = [score for own in result.values.values() for score in own]
+        for own in result.values.values():
+            counts.hist(own, bins=24, range=(min(everything), max(everything)), alpha=0.6)
         finish(counts, "Classes, by their score", "Score", counts.get_ylim()[1])
     figure.legend(handles=handles, frameon=False, ncols=5, loc="outside lower center", fontsize=9)
     return figure
