@@ -82,7 +82,7 @@ def test_every_plugin_is_listed_and_documented(cli):
 def test_a_shown_profile_can_be_saved_and_used(cli, tmp_path):
     assert "faces-hires" in cli("profiles", "list").out
     (tmp_path / "copy.yaml").write_text(shown := cli("profiles", "show", "faces-hires").out)
-    assert yaml.safe_load(shown)["inversion"]["attacks"][0]["smoother"] == {"name": "taa", "samples": 50}
+    assert yaml.safe_load(shown)["inversion"]["attacks"][0] == {"name": "ppa", "steps": 70, "candidates": 20}
     assert ProfileSource.read(tmp_path / "copy.yaml").resolve() == ProfileSource.read("faces-hires").resolve()
 
 

@@ -53,6 +53,8 @@ def own_loop(defense, steps=60):
     step = mia_eval.defended_step(network, optimiser, defense, size=16, mean=0.5, std=0.5)
     for number in range(steps):
         network.train()
+        for group in optimiser.param_groups:
+            group["lr"] = 0.02 * max(0, 1 - 1.3 * number / steps)  # so that BatchNorm's statistics catch up
         step(images, labels, number / steps)
     return before.eval(), network.eval(), images, labels
 

@@ -138,7 +138,12 @@ def test_loose_faces_are_aligned_for_the_judge(lfw, tmp_path):
     loose, host = ImageSet.open(tmp_path / "loose", labelled=True), Host(CPU)
     profile = ProfileSource.read("faces-quick", STATED).resolve()
     subject = open_subject(nn.Sequential(colour_reader([0]), nn.Linear(1, 8)), profile, Data(loose), host)
-    eye = Eye(Dlib(), Dlib().load(RunStore(tmp_path, host, 0)), subject, RunStore(tmp_path, host, 0))
+    eye = Eye(
+        Dlib(),
+        Dlib().load(RunStore(tmp_path, host, 0, (1, 1), tmp_path)),
+        subject,
+        RunStore(tmp_path, host, 0, (1, 1), tmp_path),
+    )
     gallery = Gallery.clearest(eye, loose, eye.framing)
     assert gallery.eye.aligner and gallery.confusion < 0.2 and Gallery.of(eye, loose).confusion > 0.5
     tight = load_photos([photos[0] for photos in chosen], SIDE)
