@@ -63,7 +63,8 @@ def vae(options):
     if size <= 64:
         started = time.process_time()
         told(
-            f"With no Jacobian, {float(Tangents(prior.decode, 1, unguided=True).score(latent, gradient)):.5f}", started
+            f"With no Jacobian, {float(Tangents(prior.decode, 1, matrix_free=True).score(latent, gradient)):.5f}",
+            started,
         )
         steps, started = 3e-3 * torch.eye(latent.shape[1]), time.process_time()
         columns = torch.cat([prior.decode(latent + part) - prior.decode(latent - part) for part in steps.split(8)])

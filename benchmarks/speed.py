@@ -111,25 +111,22 @@ def reconstruction(host, split, steps, repeats):
     show(f"rmle at {split}, 40 images, {steps} steps", race(runners, host.device, repeats))
 
 
-def alignment(host, parameters, size, repeats, points=32):
-    """One score, and the 32 that an audit takes at each point of an attack. The baseline's cost is the same each."""
+def alignment(host, parameters, size, repeats):
     generator = StyleGAN2Prior(parameters, Weights("random", "none", "")).to(host.device)
-    prior, rng = FramedPrior(generator, size, host.device), Streams.keyed(range(points), host.device)
+    prior, rng = FramedPrior(generator, size, host.device), Streams.keyed([0], host.device)
     tensors = {name: tensor.to(host.device) for name, tensor in parameters.tensors.items()}
     latents, gradients, scores = prior.sample(rng, 1), rng.normal(3, size, size), {}
     ways = {
         "baseline": lambda: baseline.alignment(
-            lambda w: prior.frame(baseline.stylegan2(tensors, w)), latents[-1], gradients[-1]
+            lambda w: prior.frame(baseline.stylegan2(tensors, w)), latents[0], gradients[0]
         ),
-        "one": lambda: mia_eval.alignment_score(prior.decode, latents[-1:], gradients[-1:]),
-        f"each of {points}": lambda: mia_eval.alignment_score(prior.decode, latents, gradients)[-1],
+        "ours": lambda: mia_eval.alignment_score(prior.decode, latents, gradients),
     }
-    seconds = race(
-        {name: lambda name=name: scores.update({name: float(ways[name]())}) for name in ways}, host.device, repeats
+    runners = {name: lambda name=name: scores.update({name: float(ways[name]())}) for name in ways}
+    show(
+        f"Alignment, StyleGAN2 of {parameters.resolution} pixels, shown at {size}", race(runners, host.device, repeats)
     )
-    seconds[f"each of {points}"] /= points
-    show(f"Alignment, StyleGAN2 of {parameters.resolution} pixels, shown at {size}", seconds)
-    print("    the last latent's scores:", ", ".join(f"{score:.6f}" for score in scores.values()))
+    print("    scores:", ", ".join(f"{score:.6f}" for score in scores.values()))
 
 
 def show(title, seconds):

@@ -36,20 +36,17 @@ def test_a_random_direction_scores_the_chance_level_of_the_true_rank():
     assert scores[2000] == pytest.approx(1, abs=1e-5) and scores[2001].isnan()
 
 
-@pytest.mark.parametrize(("alike", "unguided"), [(True, False), (False, False), (True, True)])
-def test_scores_without_a_jacobian_match_a_direct_svd(alike, unguided):
-    """Where the points stretch their latents unlike each other, the first Jacobian misleads, and is set aside."""
-    first, second, passes = normal(120, 600, seed=1) / 11, normal(600, 2000, seed=2), []
-    scales = torch.logspace(0, -1 if unguided else -3, 120)
+@pytest.mark.parametrize("matrix_free", [False, True])
+def test_scores_at_several_latents_match_a_direct_svd(matrix_free):
+    first, second = normal(120, 600, seed=1) / 11, normal(600, 2000, seed=2)
 
     def decode(z):
-        passes.append(len(z))
-        return ((z * scales if alike else z**5) @ first + 0.3).tanh() @ second
+        return ((z * torch.logspace(0, -1, 120)) @ first + 0.3).tanh() @ second
 
     latents, gradients = normal(4, 120, seed=3), normal(4, 2000, seed=4)
     gradients[3] = 0
-    found = Tangents(decode, 40, unguided=unguided).score(latents, gradients)
-    assert found[3].isnan() and (not alike or len(passes) < 40)
+    found = Tangents(decode, 40, matrix_free=matrix_free).score(latents, gradients)
+    assert found[3].isnan()
     for latent, gradient, score in zip(latents[:3], gradients, found, strict=False):
         left, sizes, _ = torch.linalg.svd(
             torch.func.jacfwd(decode)(latent[None])[0, :, 0].double(), full_matrices=False

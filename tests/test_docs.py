@@ -70,6 +70,7 @@ def test_every_profile_key_and_plugin_is_documented():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        assert (target := page.parent / (file or page.name)).is_file()
+        target = page.parent / (file or page.name)
+        assert target.is_file()
         headings = re.findall(r"^#+ (.*)", target.read_text() if anchor else "", re.MULTILINE)
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings]

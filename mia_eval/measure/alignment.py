@@ -20,8 +20,7 @@ _SMALLEST_SINGULAR_VALUE = 1e-6  # relative to the largest; below it a float32 J
 _KEEPS_LESS = 3  # forward mode stores no activations, so it takes this many times a gradient's batch
 _ROWS, _COLUMNS = 128, 2048
 _MOST_BYTES, _MOST_LATENTS = 1 << 30, 1024  # a Jacobian that is past both is not formed
-_PASSES_A_ROUND, _FEWEST_ROUNDS, _WINDOW = 5, 12, 3
-_TOLERANCE, _UNGUIDED_TOLERANCE = 2e-4, 2e-3  # the gain of the last rounds, as a share of the squared score
+_WINDOW, _TOLERANCE = 3, 2e-3  # conjugate gradients stop when so many rounds add this share of the squared score
 
 
 def _pushed(decode: Decode, latents: Tensor, directions: Tensor) -> Tensor:
@@ -54,7 +53,7 @@ class TangentSpace:
         values, vectors = torch.linalg.eigh(gram)
         kept = values > _SMALLEST_SINGULAR_VALUE**2 * values[-1]
         self.whitening, self.rank = vectors[:, kept] / values[kept].sqrt(), int(kept.sum())
-        self.guide = (vectors / (values / values[-1]).clamp_min(1e-10).sqrt()).float().nan_to_num().to(latent.device)
+        self._device = latent.device
 
     def _blocks(self) -> Iterator[Tensor]:
         return (block.double() for block in self.jacobian.split(_COLUMNS, dim=1))
@@ -62,7 +61,7 @@ class TangentSpace:
     @cached_property
     def basis(self) -> Tensor:
         """Orthonormal rows, which repay their cost where one space serves many gradients."""
-        return torch.cat([(self.whitening.T @ block).float() for block in self._blocks()], dim=1).to(self.guide.device)
+        return torch.cat([(self.whitening.T @ block).float() for block in self._blocks()], dim=1).to(self._device)
 
     def project(self, gradients: Tensor) -> Tensor:
         parts = zip(gradients.to(self.jacobian.device).double().split(_COLUMNS, dim=1), self._blocks(), strict=True)
@@ -73,16 +72,13 @@ class TangentSpace:
 class Tangents:
     """Projects gradients on a generator's tangent spaces, at any number of latents.
 
-    The first Jacobian is formed. A generator stretches its latents much alike everywhere, so that one guides conjugate
-    gradients at the rest, in a few passes each. Where it does not, each is formed. A Jacobian too large to hold is
-    never formed, and the conjugate gradients go unguided. They approach the score from below.
+    A Jacobian that is too large to hold is never formed. Conjugate gradients then approach the score from below.
     """
 
-    def __init__(self, decode: Decode, batch: int, *, is_linear: bool = False, unguided: bool = False) -> None:
-        self.decode, self.batch, self.is_linear, self.unguided = decode, batch, is_linear, unguided
+    def __init__(self, decode: Decode, batch: int, *, is_linear: bool = False, matrix_free: bool = False) -> None:
+        self.decode, self.batch, self.is_linear, self.matrix_free = decode, batch, is_linear, matrix_free
         self.rank = 0  # at the first latent
-        self._first: TangentSpace | None = None
-        self._guide: Tensor | None = None
+        self._only: TangentSpace | None = None
 
     @classmethod
     def of(cls, prior: FramedPrior) -> "Tangents":
@@ -101,62 +97,44 @@ class Tangents:
             return self._project(latents.detach(), gradients.detach().flatten(1).float()).view(gradients.shape)
 
     def _project(self, latents: Tensor, gradients: Tensor) -> Tensor:
-        count, found = latents[0].numel(), torch.empty_like(gradients)
-        is_large = count > _MOST_LATENTS and 4 * count * gradients.shape[1] > _MOST_BYTES
-        if self.unguided or (is_large and not self.is_linear):
-            self.rank = count
-            parts = in_batches(
-                lambda part: self._solved(latents[part], gradients[part], count)[0], len(found), self.batch
-            )
-            return torch.cat(list(parts))
         if self.is_linear:
-            self._first = self._first or TangentSpace(self.decode, latents[0], self.batch)
-            self.rank = self._first.rank
-            return gradients @ self._first.basis.T @ self._first.basis
-        start, rounds = 0, count // _PASSES_A_ROUND
-        while start < len(found):
-            if self._guide is not None:
-                rows = slice(start, start + self.batch)
-                found[rows], converged = self._solved(latents[rows], gradients[rows], rounds)
-                if converged:
-                    start = rows.stop
-                    continue
-                self._guide = None
-            alike = (latents[start:] == latents[start]).flatten(1).all(1)
-            rows = slice(start, start + max(1, int(alike.int().cumprod(0).sum())))
-            space = TangentSpace(self.decode, latents[start], self.batch)
-            found[rows], start = space.project(gradients[rows]), rows.stop
-            if not self.rank and rounds >= _FEWEST_ROUNDS:
-                self._guide = space.guide
+            self._only = self._only or TangentSpace(self.decode, latents[0], self.batch)
+            self.rank = self._only.rank
+            return gradients @ self._only.basis.T @ self._only.basis
+        count = latents[0].numel()
+        if self.matrix_free or (count > _MOST_LATENTS and 4 * count * gradients.shape[1] > _MOST_BYTES):
+            self.rank = count
+            parts = in_batches(lambda part: self._solved(latents[part], gradients[part]), len(latents), self.batch)
+            return torch.cat(list(parts))
+        found, (distinct, counts) = [], latents.cpu().unique_consecutive(dim=0, return_counts=True)
+        for latent, own in zip(distinct.to(latents), gradients.split(counts.tolist()), strict=True):
+            space = TangentSpace(self.decode, latent, self.batch)
+            found.append(space.project(own))
             self.rank = self.rank or space.rank
-        return found
+        return torch.cat(found)
 
-    def _solved(self, latents: Tensor, gradients: Tensor, rounds: int) -> tuple[Tensor, bool]:
+    def _solved(self, latents: Tensor, gradients: Tensor) -> Tensor:
         """Least squares by conjugate gradients, with each slope made orthogonal to the earlier ones."""
-        guide, tolerance = self._guide, _UNGUIDED_TOLERANCE if self._guide is None else _TOLERANCE
         leaves = latents.clone().requires_grad_()
         with torch.enable_grad():
             images = self.decode(leaves).flatten(1)
         residual, slopes, gains = F.normalize(gradients, eps=1e-30), list[Tensor](), list[Tensor]()
         found, direction, energy = torch.zeros_like(gradients), torch.zeros_like(latents).flatten(1), None
-        converged = False
-        for _ in rehearsed(range(rounds)):
+        for _ in rehearsed(range(latents[0].numel())):
             slope = torch.autograd.grad(images, leaves, residual, retain_graph=True)[0].flatten(1)
-            slope = slope if guide is None else slope @ guide
             if slopes:
                 earlier = torch.stack(slopes, dim=1)
                 slope = slope - (earlier.mT @ (earlier @ slope[..., None]))[..., 0]
             before, energy = energy, slope.square().sum(1, keepdim=True).clamp_min(1e-30)
             direction = slope if before is None else slope + energy / before * direction
             slopes.append(slope / energy.sqrt())
-            change = _pushed(self.decode, latents, direction if guide is None else direction @ guide.T)
-            change = F.normalize(change, eps=1e-30)
+            change = F.normalize(_pushed(self.decode, latents, direction), eps=1e-30)
             length = (change * residual).sum(1, keepdim=True)
             found, residual = found + length * change, residual - length * change
             gains.append(length[:, 0].square())
-            if converged := bool((torch.stack(gains[-_WINDOW:]).sum(0) <= tolerance * found.square().sum(1)).all()):
+            if (torch.stack(gains[-_WINDOW:]).sum(0) <= _TOLERANCE * found.square().sum(1)).all():
                 break
-        return found * gradients.norm(dim=1, keepdim=True), converged
+        return found * gradients.norm(dim=1, keepdim=True)
 
 
 def alignment_score(decode: Decode, latents: Tensor, gradients: Tensor) -> Tensor:
