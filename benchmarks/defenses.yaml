@@ -1,6 +1,7 @@
 # The training defenses on the standard test model. Put lfw-112.zip, or a link to it, beside this file.
 private: lfw-112.zip/private/train
 holdout: lfw-112.zip/private/test
+profile: faces-quick
 set: {papers: null, framing: fixed}
 defenses:
   - negative-smoothing

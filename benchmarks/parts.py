@@ -10,13 +10,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 
 import torch
 
 import mia_eval
+from benchmarks.speed import ARCHITECTURES
 from mia_eval.contracts.discovery import entries
 from mia_eval.data.orl import write_orl
 from mia_eval.networks.catalogue import build
@@ -38,9 +39,13 @@ from mia_eval.sdk import (
 )
 from mia_eval.support.rehearsal import clock, rehearsal
 
-ARCHITECTURES = ["resnet18", "densenet121", "vit_tiny_patch16_224"]
-# Weights are downloaded for no one here, and the DCGAN and the VAE are fitted for two steps.
-OFFLINE = {"lomma": {"students": ["efficientnet_b0"]}, "lokt": {"surrogates": ["densenet121"], "milestones": 0}}
+# Nothing is downloaded. A rehearsal does two steps for real, so the largest batches are split into more steps.
+CHANGES = {
+    "lomma": {"students": ["efficientnet_b0"]},
+    "lokt": {"surrogates": ["resnet18"], "milestones": 0, "gan_batch": 16, "gan_steps": 16 * 21_000},
+    "kedmi": {"gan_batch": 16, "gan_steps": 4 * 11_000},
+    "plg-mi": {"gan_batch": 16, "gan_steps": 4 * 30_000},
+}
 
 
 def plugins(base, options):
@@ -70,23 +75,38 @@ def attempt(measure, form):
         return "not to be had" if isinstance(error, Unavailable) else "does not apply"
 
 
+@cache
+def second_split(path, **stated):
+    return mia_eval.inspect(path, set=stated).splits[1]
+
+
 def attacks(folder, options, models):
     row("Attack, in seconds", [f"{arch} at {size}" for arch, size in models])
     for plugin in plugins((InversionAttack, ReconstructionAttack), options):
-        attack, inverts = {"name": plugin.name, **OFFLINE.get(plugin.name, {})}, issubclass(plugin, InversionAttack)
+        attack, inverts = {"name": plugin.name, **CHANGES.get(plugin.name, {})}, issubclass(plugin, InversionAttack)
         sections = {"inversion": None, "reconstruction": None, "alignment": None, "framing": "fixed", "judge": "dlib"}
 
         def seconds(arch, size, attack=attack, inverts=inverts, sections=sections):
             stated = {"model.arch": arch, "model.size": size, "model.mean": 0.5, "model.std": 0.5}
-            split = mia_eval.inspect(models[arch, size], set=stated).splits[1]
+            split = second_split(models[arch, size], **stated)
             own = (
                 {"inversion": {"classes": 10}}
                 if inverts
-                else {"reconstruction": {"splits": [split], "images": 8, "lpips": False}}
+                else {
+                    "reconstruction": {
+                        "splits": [split],
+                        "images": 8,
+                        "lpips": False,
+                    }
+                }
             )
             overrides = stated | sections | {name: part | {"attacks": [attack]} for name, part in own.items()}
             with tempfile.TemporaryDirectory() as out, rehearsal(), contextlib.redirect_stderr(io.StringIO()):
-                report = mia_eval.audit(models[arch, size], out=out, set=overrides, device=options.device, offline=True)
+                audit = partial(mia_eval.audit, out=out, set=overrides, device=options.device, offline=True)
+                shown = (
+                    {"private": folder / "test", "public": folder / "train"} if attack["name"] == "glass-shadow" else {}
+                )
+                report = audit(models[arch, size], **shown)
             return (report.inversion if inverts else report.reconstruction.splits[0]).attacks[0].seconds
 
         row(plugin.name, [attempt(partial(seconds, *model), "{:,.0f}") for model in models])

@@ -1,4 +1,4 @@
-"""How soon the default `ppa` finds what the published PPA with TAA does: 100 people, and one candidate each."""
+"""How soon the defaults find what the published PPA with TAA does: 100 people, and one candidate each."""
 
 import argparse
 import time
@@ -31,34 +31,41 @@ def baseline_seconds(path, info, attack, people):
     return (time.process_time() - started) * attack["steps"] / TIMED_STEPS * people / TIMED_PEOPLE
 
 
+def attacked(path, options, **attack):
+    overrides = {"inversion.attacks": [{"name": "ppa", **attack}], "reconstruction": None, "alignment": None}
+    with patch("mia_eval.engine.store.clock", time.process_time):  # so that other jobs do not count
+        private, overrides = options.data / "private/train", overrides | {"framing": "fixed"}
+        return mia_eval.audit(path, private=private, out=options.work, set=overrides, device="cpu")
+
+
+def show(path, plain, **reports):
+    """Each report's time beside the plain one, and its gain in logarithmic rank over the first report."""
+    ranks = [np.log([person.rank for person in report.inversion.classes]) for report in reports.values()]
+    print(f"{path.stem}, against {plain:.0f} s")
+    for (name, report), gains in zip(reports.items(), ranks[0] - ranks, strict=True):
+        (one,) = report.inversion.attacks
+        gain = "{:+.2f} ({:+.2f} to {:+.2f})".format(gains.mean(), *mean_interval(gains)) if gains.any() else ""
+        pace = f"{one.seconds:.0f} s ({plain / one.seconds:.1f}×)"
+        print(f"| {name} | {one.rank1:.0%} / {one.rank5:.0%} | {pace} | {gain} |", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", type=Path, nargs="+", help="Models of private/train.")
     parser.add_argument("--data", type=Path, required=True, help="lfw-112.zip")
     parser.add_argument("--work", type=Path, default=Path("runs/sooner"))
+    parser.add_argument("--dropping", action="store_true", help="Weigh the default against its 20 whole searches.")
     options = parser.parse_args()
     for path in options.models:
-        reports = []
-        for preset in ("quick", "published-taa"):
-            attack = {"name": "ppa", "preset": preset, "candidates": 1} | (
-                {} if preset == "quick" else {"final_views": 0}
-            )
-            overrides = {"inversion.attacks": [attack], "reconstruction": None, "alignment": None, "framing": "fixed"}
-            with patch("mia_eval.engine.store.clock", time.process_time):  # so that other jobs do not count
-                reports.append(
-                    mia_eval.audit(
-                        path, private=options.data / "private/train", out=options.work, set=overrides, device="cpu"
-                    )
-                )
-        spelt = reports[1].provenance.profile["inversion"]["attacks"][0]
-        plain = baseline_seconds(path, reports[1].model, spelt, len(reports[1].inversion.classes))
-        ranks = [np.log([person.rank for person in report.inversion.classes]) for report in reports]
-        found = [report.inversion.attacks[0] for report in reports]
-        cells = [
-            f"{one.rank1:.0%} / {one.rank5:.0%}, {one.seconds:.0f} s ({plain / one.seconds:.1f}×)" for one in found
-        ]
-        gain = "{:+.2f} ({:+.2f} to {:+.2f})".format((ranks[1] - ranks[0]).mean(), *mean_interval(ranks[1] - ranks[0]))
-        print(f"| {path.stem} | {plain:.0f} s | {cells[1]} | {cells[0]} | {gain} |", flush=True)
+        if options.dropping:
+            whole = attacked(path, options, survivors=None, patience=None)
+            show(path, whole.inversion.attacks[0].seconds, whole=whole, default=attacked(path, options))
+            continue
+        published = attacked(path, options, preset="published-taa", candidates=1, final_views=0)
+        spelt = published.provenance.profile["inversion"]["attacks"][0]
+        plain = baseline_seconds(path, published.model, spelt, len(published.inversion.classes))
+        quick, posterior = attacked(path, options, candidates=1), attacked(path, options, name="posterior")
+        show(path, plain, published=published, default=quick, posterior=posterior)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import mia_eval
 from benchmarks import baseline
 from benchmarks.generators import random_stylegan2
 from mia_eval.engine.work import feature_error
+from mia_eval.networks.catalogue import build
 from mia_eval.sdk import (
     ClientView,
     FramedPrior,
@@ -27,7 +28,8 @@ from mia_eval.target.cuts import cut_at, operations
 from mia_eval_builtin import PPA, RMLE, TAA
 from mia_eval_builtin.priors.stylegan2_network import StyleGAN2Prior
 
-VIEWS = 50
+STEPS = 3
+ARCHITECTURES = {"resnet18": 50, "densenet121": 10, "vit_tiny_patch16_224": 10}  # with the views on a CPU
 
 
 def race(runners, device, repeats):
@@ -59,16 +61,16 @@ def throughput(device, dtype):
     return max(work / seconds for work, seconds in race(runners, device, 5).items())
 
 
-def step(host, size, candidates, repeats):
+def step(host, arch, size, candidates, views, repeats):
     torch.manual_seed(0)
-    model = resnet18(num_classes=100).eval().requires_grad_(False).to(host.device)
+    model = build(arch, 100, size).eval().requires_grad_(False).to(host.device)
     prior = FramedPrior(mia_eval.load_prior("linear", device=str(host.device)), size, host.device)
     rng, labels = Streams.keyed(range(candidates), host.device), torch.arange(candidates, device=host.device)
     latents = prior.sample(rng, 1)
-    attack = PPA(preset="published", steps=1, smoother=TAA(samples=VIEWS))
+    attack = PPA(preset="published", steps=STEPS, smoother=TAA(samples=views))
     runners = {
         "baseline": partial(
-            baseline.ppa_with_taa, model, prior.decode, latents, labels, size=size, views=VIEWS, steps=1
+            baseline.ppa_with_taa, model, prior.decode, latents, labels, size=size, views=views, steps=STEPS
         )
     }
     for bfloat16 in {False, host.has_bfloat16}:
@@ -79,9 +81,9 @@ def step(host, size, candidates, repeats):
         runners[target.tuned.precision] = partial(
             context.descend, attack.stage(context, latents, attack.objective(context, labels))
         )
-    seconds = race(runners, host.device, repeats)
-    show(f"PPA + TAA step, {size} pixels, {candidates} candidates", seconds)
-    work = 2 * operations(classifier, prior.images(latents[:1])) * candidates * VIEWS  # there, and back to the input
+    seconds = {name: whole / STEPS for name, whole in race(runners, host.device, repeats).items()}
+    show(f"PPA + TAA step, {arch} at {size}, {candidates} candidates, {views} views", seconds)
+    work = 2 * operations(classifier, prior.images(latents[:1])) * candidates * views  # there, and back to the input
     for name in seconds.keys() - {"baseline"}:
         peak = throughput(host.device, getattr(torch, name))
         share, bound = work / seconds[name] / peak, seconds["baseline"] * peak / work
@@ -139,12 +141,15 @@ def main():
     parser.add_argument("--device")
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--only", choices=["step", "reconstruction", "alignment"])
+    parser.add_argument("--archs", nargs="+", default=ARCHITECTURES)
     options = parser.parse_args()
     host = Host.choose(options.device)
     print(f"torch {torch.__version__} on {host.device}, {torch.get_num_threads()} threads")
     if options.only in (None, "step"):
-        step(host, 64, 20, options.repeats)
-        step(host, 224, 8 if host.device.type == "cpu" else 20, options.repeats)
+        for arch in options.archs:
+            views, few = (ARCHITECTURES.get(arch, 10), 8) if host.device.type == "cpu" else (50, 20)
+            step(host, arch, 64, 20, views, options.repeats)
+            step(host, arch, 224, few, views, options.repeats)
     if options.only in (None, "reconstruction"):
         for split in ("layer2", "layer4"):
             reconstruction(host, split, 20, options.repeats)

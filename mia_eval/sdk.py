@@ -23,7 +23,7 @@ from mia_eval.contracts.judges import Judge, JudgeContext, JudgePlugin
 from mia_eval.contracts.priors import Prior, PriorPlugin
 from mia_eval.contracts.registry import chooser
 from mia_eval.contracts.smoothers import Smoother
-from mia_eval.data.pixels import resize
+from mia_eval.data.pixels import resize, to_bytes
 from mia_eval.data.sets import ImageSet, load_photos
 from mia_eval.measure.alignment import Tangents
 from mia_eval.networks.pretrained import new_network, pretrained_weights
@@ -37,6 +37,7 @@ from mia_eval.support.console import progress
 from mia_eval.support.errors import InputError, Unavailable
 from mia_eval.support.files import existing_file, package_folder
 from mia_eval.support.host import Host, Weights
+from mia_eval.support.products import FrozenLinear, freeze_linears
 from mia_eval.support.rehearsal import rehearsed
 from mia_eval.support.tensors import Tensors, read_weights, tensors_sha256
 from mia_eval.target.access import Access, ClientView, TargetView
@@ -52,6 +53,7 @@ __all__ = [
     "Evolution",
     "FeatureLoss",
     "FramedPrior",
+    "FrozenLinear",
     "GradientAttack",
     "Host",
     "ImageLoss",
@@ -88,6 +90,7 @@ __all__ = [
     "chooser",
     "evolve",
     "existing_file",
+    "freeze_linears",
     "hookimpl",
     "in_batches",
     "load_photos",
@@ -103,4 +106,5 @@ __all__ = [
     "resize",
     "take_best",
     "tensors_sha256",
+    "to_bytes",
 ]

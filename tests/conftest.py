@@ -13,6 +13,7 @@ import mia_eval
 from mia_eval.cli import main
 from mia_eval.data.orl import write_orl
 from mia_eval.sdk import Judge, JudgePlugin, Weights, hookimpl, plugin_manager, tensors_sha256
+from mia_eval.target import detection
 from mia_eval_builtin.judges.dlib_network import DlibNetwork
 from tests.helpers import audit
 
@@ -128,6 +129,12 @@ def register():
     yield add
     for name in added:
         plugin_manager().unregister(name=name)
+
+
+@pytest.fixture
+def small_sizes(monkeypatch):
+    """The search for a model's preprocessing stops at 112 pixels. The larger sizes take nine tenths of its time."""
+    monkeypatch.setattr(detection, "SIZES", tuple(size for size in detection.SIZES if size <= 112))
 
 
 @pytest.fixture

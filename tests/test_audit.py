@@ -79,7 +79,7 @@ def test_reconstructions_do_not_depend_on_the_private_images(orl, orl_model, tmp
     assert first == second == third
 
 
-def test_a_second_run_resumes_and_a_changed_one_does_not(orl, orl_model, tmp_path):
+def test_a_second_run_resumes_and_a_changed_one_does_not(orl, orl_model, tmp_path, small_sizes):
     first = audit(orl_model, tmp_path / "run", TINY, private=orl.test)
     stored, images = units(first.folder), pictures(first)
     torn = max(stored, key=stored.get)
@@ -111,7 +111,7 @@ def test_the_callers_module_and_random_state_are_untouched(tmp_path):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_random_weights_do_not_leak_and_are_not_called_safe(orl, tmp_path):
+def test_random_weights_do_not_leak_and_are_not_called_safe(orl, tmp_path, small_sizes):
     torch.manual_seed(0)
     report = audit(
         resnet18(num_classes=40),

@@ -3,13 +3,14 @@
 import pytest
 import torch
 from scipy.optimize import brentq
+from torch import nn
 
 import mia_eval
 from mia_eval.contracts.discovery import entries
 from mia_eval.plugin_kit.bench import Bench
 from mia_eval.sdk import Access, Defense, GradientAttack, Inversion, InversionAttack, QueryAttack, Smoother
 from mia_eval.support.files import file_sha256
-from mia_eval_builtin import GMI, KEDMI, LOKT, LOMMA, PLGMI, PPA, PPDG
+from mia_eval_builtin import GMI, KEDMI, LOKT, LOMMA, PLGMI, PPA, PPDG, Surrogate
 from mia_eval_builtin.attacks.if_gmi import onto_l1_ball
 from mia_eval_builtin.attacks.rlb_mi import reward
 from tests.helpers import REFERENCE, audit, inversion_context, random_images, save_images, small_network
@@ -113,6 +114,22 @@ def test_reaching_past_the_access_or_the_budget_is_refused(reach, words, registe
     with pytest.raises(RuntimeError, match="Every attack crashed") as failure:
         audit(small_network(), tmp_path, SMALL | {"inversion.attacks": [{"name": "greedy", "budget": 10}]})
     assert words in str(failure.value.__cause__)
+
+
+def test_the_copys_lessons_survive_scaled_logits_and_served_zeros():
+    def lessons(scale=1, serve=nn.Identity):
+        network, attack = small_network(), Surrogate(queries=100, training=1, milestones=0)
+        network[-1].weight.data *= scale
+        network[-1].bias.data *= scale
+        context = inversion_context(network.append(serve()), attack, prior_named("linear"), list(range(10)), 32)
+        return context.artefacts["answers"]["answers"]
+
+    class Rounded(nn.Module):
+        def forward(self, logits):
+            return nn.functional.normalize((20 * logits).softmax(1).round(decimals=2), p=1)
+
+    torch.testing.assert_close(lessons(1000) / 1000, lessons(), rtol=1e-3, atol=1e-4)
+    assert 1 < lessons(serve=Rounded).abs().max() < 6, "the lowest score that is served is log(0.01)"
 
 
 def test_exposure_is_reported_against_queries(orl, pixel_judge, tmp_path):

@@ -3,6 +3,7 @@ import json
 import re
 import shutil
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,9 +14,12 @@ import mia_eval
 from mia_eval import InputError, Report
 from mia_eval.choosing.sweep_file import SweepFile
 from mia_eval.contracts import discovery
+from mia_eval.engine.cast import Cast
 from mia_eval.measure.paired import holm, lower_p_value
+from mia_eval.profile.loading import ProfileSource
 from mia_eval.report.findings import Check
 from tests.helpers import ROOT, refused
+from tests.test_formats import RUN
 from tests.test_plugins import plant
 
 OUTSIDE = '''
@@ -221,6 +225,48 @@ def test_the_advice_weighs_gain_cost_and_doubt(forged, tmp_path):
     assert advised(runs[0], runs[3]).advice[0].startswith("None helps")
     risk = advised(forged("okay", 30, 0.79), forged("shorter", 20, 0.79, defense=False))
     assert risk.recommended == "epochs: 5 → 7" and "cheap baseline" in " ".join(risk.advice)
+
+
+def test_a_defense_of_the_outputs_is_in_doubt(forged, tmp_path):
+    served = forged("served", 5, 0.8, change=lambda report: setattr(report.inversion, "defense", "served"))
+    (risk,) = mia_eval.compare([forged("plain", 50, 0.8, defense=False), served], tmp_path / "out").risks
+    assert risk.recommended is None and "met no attack that adapts" in " ".join(risk.advice)
+
+
+@pytest.mark.parametrize(
+    ("distortion", "accuracy", "adaptive", "recommended"),
+    [
+        (0.5, 0.8, True, True),
+        (0.0, 0.8, False, True),
+        (0.5, 0.8, False, False),
+        (None, 0.8, False, False),
+        (0.5, None, True, False),
+    ],
+)
+def test_changed_features_need_an_adaptive_attack_and_a_measured_cost(
+    forged, tmp_path, distortion, accuracy, adaptive, recommended
+):
+    def cut(report, hits=90, **effects):
+        report.reconstruction, stored = (one := Report.read(RUN)).reconstruction, one.provenance.profile
+        report.provenance.profile["reconstruction"], (split,) = stored["reconstruction"], report.reconstruction.splits
+        (attack,) = split.attacks
+        attack.adaptive = adaptive
+        attack.pairs = [attack.pairs[0].model_copy(update={"rank": 1 if at < hits else 50}) for at in range(100)]
+        report.reconstruction.splits = [
+            split.model_copy(update={"deployed": True, "score": hits, "grade": "high", **effects})
+        ]
+
+    guarded = partial(cut, hits=10, defense="guard", distortion=distortion, accuracy=accuracy)
+    runs = forged("plain", 50, 0.8, defense=False, change=cut), forged("guard", 50, 0.8, change=guarded)
+    assert (mia_eval.compare(runs, tmp_path / "out").risks[1].recommended == "guard") == recommended
+
+
+def test_a_sweep_attacks_without_a_smoother_too():
+    profile = ProfileSource.read(SweepFile(private="a", holdout="b", defenses=[]).profile).resolve()
+    assert {bool(one.smoother) for one in Cast.of(profile).inverters.values() if one.name == "posterior"} == {
+        True,
+        False,
+    }
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 import mia_eval
 from mia_eval import InputError
+from mia_eval.networks.catalogue import build
 from mia_eval.sdk import FramedPrior, Streams, Tangents
 from mia_eval.search.views import random_erasure
 from mia_eval_builtin.defenses.bido import coco, gaussian_kernel, hsic
@@ -65,6 +66,21 @@ def test_each_defense_works_in_a_users_own_loop(defense):
     assert torch.equal(network(images).argmax(1), labels)
     assert network.state_dict().keys() == before.state_dict().keys()
     assert not torch.equal(network.head.weight, own_loop({"name": "negative-smoothing", "alpha": 0})[1].head.weight)
+
+
+@pytest.mark.parametrize("defense", TRAINED, ids=str)
+def test_each_defense_trains_a_transformer(defense):
+    def stepped(defense):
+        torch.manual_seed(0)
+        network = build("test_vit", 4, 32)
+        step = mia_eval.defended_step(
+            network, torch.optim.SGD(network.parameters(), 0.1), defense, size=32, mean=0.5, std=0.5
+        )
+        step(2 * random_images(8, 32) - 1, torch.arange(8) % 4, 0.9)
+        return torch.cat([one.flatten() for one in network.parameters()])
+
+    weights = stepped(defense)
+    assert weights.isfinite().all() and not torch.allclose(weights, stepped({"name": "negative-smoothing", "alpha": 0}))
 
 
 def test_bido_lowers_dependence_on_the_input_and_raises_it_on_the_label():

@@ -15,7 +15,7 @@ from mia_eval.engine.cast import Cast
 from mia_eval.engine.store import check_folder
 from mia_eval.profile.loading import ProfileSource
 from mia_eval_builtin.priors.stylegan2_files import read_generator
-from tests.helpers import REFERENCE
+from tests.helpers import REFERENCE, audit
 
 RUN = Path(__file__).parent / "formats" / "run-1"
 
@@ -62,6 +62,14 @@ def test_a_model_of_format_2_with_what_its_defense_learnt(tmp_path):
     torch.save(stored | {"guard": {"noise": torch.ones(2, 48 * 5 * 5)}}, tmp_path / "model.pt")
     info = mia_eval.inspect(tmp_path / "model.pt")
     assert (info.defense, info.splits) == ("shredder", ["stage2"])
+
+
+def test_a_model_of_format_2_with_a_defense_of_its_outputs(tmp_path):
+    stored = torch.load(saved_model(tmp_path / "model.pt", 2))
+    stored["mia_eval"] |= {"defense": {"name": "ssd", "temperature": 0.1, "epsilon": 0.5}, "split": None}
+    torch.save(stored | {"guard": {"outputs/": torch.zeros(0), "outputs/table": torch.eye(2)}}, tmp_path / "model.pt")
+    overrides = {"inversion.attacks": [{"name": "look-alike", "pool": 4}], "reconstruction": None, "alignment": None}
+    assert audit(tmp_path / "model.pt", tmp_path / "run", overrides | {"framing": "fixed"}).inversion.defense == "ssd"
 
 
 def test_a_stylegan2_of_format_1(tmp_path):

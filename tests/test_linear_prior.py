@@ -11,8 +11,8 @@ from tests.helpers import random_images, save_images
 
 
 def residual(prior, images):
-    centred = (images - prior.mean).flatten(1)
-    directions = torch.linalg.qr(prior.basis.T)[0]
+    centred = images.flatten(1) - prior.product.bias
+    directions = torch.linalg.qr(prior.product.weight)[0]
     return (centred - centred @ directions @ directions.T).square().mean().sqrt()
 
 
@@ -38,7 +38,7 @@ def test_fitting_recovers_a_planted_gaussian(tmp_path, cli):
     assert cli(*arguments).status == 0
     prior = mia_eval.load_prior("linear", weights=out)
     expected = basis.T @ basis
-    assert (prior.basis.T @ prior.basis - expected).norm() < 0.15 * expected.norm()
+    assert (prior.product.weight @ prior.product.weight.T - expected).norm() < 0.15 * expected.norm()
     assert (prior.decode(torch.zeros(1, 3)) - 0.5).abs().max() < 0.02
     assert "already exists" in cli(*arguments).err
 

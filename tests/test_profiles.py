@@ -112,6 +112,7 @@ BOMB = "a: &a [1,1,1,1,1,1,1,1,1]\n" + "".join(
         ("seed: 1\nseed: 2", "line 2: the key 'seed' is given twice"),
         ("inversion:\n\tclasses: 3", "not tabs"),
         ("extends: mine.yaml", "extends itself"),
+        ("extends:\xa0faces-quick\nseed: 1", "no-break space"),
         ("extends: faces-quik", "Did you mean 'faces-quick'"),
         ("seed: !!python/object/apply:os.getpid []", "could not determine a constructor"),
         ("", "no keys and values"),

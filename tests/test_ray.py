@@ -3,14 +3,17 @@
 import json
 import os
 import signal
+import subprocess
+import sys
+import time
 from contextlib import suppress
 
 import ray
 import torch
 
-from mia_eval.engine.executors import _OnRay
-from mia_eval.sdk import ImageSet, Smoother
-from tests.helpers import audit, random_images, save_images, small_network
+from mia_eval.engine.executors import _OnRay, executor
+from mia_eval.sdk import Host, ImageSet, Smoother
+from tests.helpers import CPU, audit, random_images, save_images, small_network
 
 OVERRIDES = {
     "model.size": 32,
@@ -18,7 +21,12 @@ OVERRIDES = {
     "model.std": 0.5,
     "judge": "pixels",
     "framing": "fixed",
-    "reconstruction": None,
+    "reconstruction": {
+        "splits": ["4"],
+        "images": 4,
+        "lpips": False,
+        "attacks": [{"name": "rmle", "steps": 3, "restraint": 1}],
+    },
     "alignment": None,
     "precision": "float32",
     "prior": {"name": "linear", "directions": 20},
@@ -30,10 +38,11 @@ OVERRIDES = {
 
 
 def findings(report):
-    stored = json.loads((report.folder / "report.json").read_text())["inversion"]
-    for attack in stored["attacks"]:
-        attack["seconds"], attack["images"] = 0, [(report.folder / name).read_bytes() for name in attack["images"]]
-    return stored
+    stored = json.loads((report.folder / "report.json").read_text())
+    for attack in (*stored["inversion"]["attacks"], *stored["reconstruction"]["splits"][0]["attacks"]):
+        attack["seconds"] = 0
+    pictures = {path.relative_to(report.folder): path.read_bytes() for path in report.folder.glob("images/**/*.png")}
+    return stored["inversion"], stored["reconstruction"], pictures
 
 
 def tripwire(driver, marks):
@@ -78,3 +87,33 @@ def test_two_workers_give_the_local_findings_though_one_is_killed(orl, register,
     assert next(images["public"].iterdir()).read_bytes() in payload, "no file system is shared"
     assert str(orl.test).encode() not in payload
     assert not any(photo.read()[-200:] in payload for photo in ImageSet.open(orl.test, labelled=True).photos)
+
+
+def test_a_cluster_is_joined_by_its_address_and_ctrl_c_frees_it(orl_model, tmp_path):
+    command = [sys.executable, "-m", "mia_eval", "audit", orl_model, "--out", tmp_path, "--offline", "--device", "cpu"]
+    sets = ["reconstruction=null", "alignment=null", "framing=fixed", "inversion.classes=2"]
+    command += [f"--set={one}" for one in (*sets, "inversion.attacks=[{name: posterior, steps: 1000000}]")]
+    loopback = os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+    def wait_until(condition):
+        deadline = time.monotonic() + 120
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.2)
+
+    def is_busy():
+        return ray.available_resources().get("CPU", 0) < ray.cluster_resources()["CPU"]
+
+    with executor("local", Host(CPU)):
+        address = ray.get_runtime_context().gcs_address
+        driver = subprocess.Popen([*command, "--ray", address], env=loopback, stderr=subprocess.PIPE, text=True)
+        try:
+            wait_until(
+                lambda: driver.poll() is not None or (len(list(tmp_path.glob("units/*.safetensors"))) and is_busy())
+            )
+            driver.send_signal(signal.SIGINT)
+            errors = driver.communicate(timeout=60)[1]
+        finally:
+            driver.kill()
+        assert driver.returncode == 130 and "Traceback" not in errors, errors
+        wait_until(lambda: not is_busy())

@@ -1,18 +1,24 @@
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms import functional as TF
 
-from mia_eval.contracts.framing import Framing
-from mia_eval.sdk import Stage, Streams, evolve, random_views
+import mia_eval
+from mia_eval.contracts.framing import FramedPrior, Framing
+from mia_eval.sdk import InversionContext, Stage, Streams, TargetView, evolve, random_views
 from mia_eval.search.descent import descend, image_gradient
 from mia_eval.search.views import resample
-from mia_eval_builtin import PAA, TAA
+from mia_eval.target.access import Target
+from mia_eval.target.tuning import Tuned
+from mia_eval.target.unmasking import Unmasked
+from mia_eval_builtin import PAA, PPA, TAA
 from mia_eval_builtin.attacks import losses
-from tests.helpers import REFERENCE, random_images, small_network
+from tests.helpers import REFERENCE, random_images, small_network, wrapped
 
 NETWORK = small_network().requires_grad_(False)
 
@@ -169,4 +175,30 @@ def test_a_row_that_finishes_stays_put_and_costs_nothing():
     whole = run(None)
     assert stopped.variables["pixels"][1] == whole.variables["pixels"][1]
     assert stopped.variables["pixels"][0].item() == pytest.approx(0.6, abs=0.02) and stopped.live.tolist() == [1, 1]
-    assert (stopped.losses[0, 3:] == whole.losses[0, 3]).all()
+    assert (stopped.losses[0, 4:] == whole.losses[0, :4].mean()).all()
+
+
+def test_a_step_never_waits_for_its_device(monkeypatch):
+    """The meta device holds no values, so reading one fails. A blocking copy to it stands for a wait on a GPU."""
+    meta, waits = torch.device("meta"), []
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it knows no such device
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            result, options = function(*arguments, **(options or {})), options or {}
+            copies = function in (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor)
+            copies |= function is torch.Tensor.to and arguments[0].is_cpu and not options.get("non_blocking")
+            if copies and result.is_meta:
+                waits.append(function)
+            return result
+
+    classifier, attack = wrapped(small_network().to(meta), 32), PPA(steps=2)
+    target = Target(classifier, Unmasked(classifier), Tuned(classifier, classifier), classes=10, batch=3)
+    prior = FramedPrior(mia_eval.load_prior("linear", directions=8).to(meta), 32, meta, Framing(0.9, 0.1))
+    rng, labels = Streams.keyed(range(4), meta), torch.arange(4, device=meta)
+    view = TargetView(target, attack.access)
+    context = InversionContext(prior=prior, public=None, artefacts={}, rng=rng, target=view, classes=labels)
+    stage = attack.stage(context, torch.zeros(4, 8, device=meta), attack.objective(context, labels))
+    with Watch():
+        descend(stage, rng, render_batch=4, loss_batch=3)
+    assert (waits, view.queries) == ([], 16)

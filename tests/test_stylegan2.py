@@ -61,6 +61,21 @@ def test_derivatives_respect_the_clamp():
     )
 
 
+def test_pushed_tangents_are_the_gradients_of_each_row():
+    prior = load()
+    for layer in (*prior.layers, *prior.colours):
+        layer.clamp = 0.8
+
+    def decode(latents):
+        return prior.decode(latents)[:, :, ::16, ::16]
+
+    latents, tangents = EXPECTED["w_plus"], torch.randn(3, *EXPECTED["w_plus"].shape)
+    pushed = torch.vmap(lambda one: torch.func.jvp(decode, (latents,), (one,))[1])(tangents)
+    twice_reversed = [torch.autograd.functional.jvp(decode, latents, one)[1] for one in tangents]
+    torch.testing.assert_close(pushed, torch.stack(twice_reversed), rtol=1e-3, atol=1e-4)
+    assert (pushed != 0).any()
+
+
 def test_a_rosinality_checkpoint_of_the_same_weights_draws_the_same(tmp_path):
     nvidia, theirs = read_generator(PKL).tensors, {}
     for index in range(8):

@@ -17,7 +17,7 @@ def advise(contenders: Sequence[Contender], split: str | None, most_loss: float)
     )
     best = next((one for one in helpful if _loss(one, plain) <= most_loss + 1e-9), None)
     if best:
-        lines = [f"Choose {best.label}. It {_effect(best, plain)}.", *_about(best, entries, contenders)]
+        lines = [f"Choose {best.label}. It {_effect(best, plain)}.", *_about(best, entries)]
     elif not leaks:
         lines = [f"No leak was shown in the undefended model ({plain.grade}), so none can be shown to reduce it."]
     elif helpful:
@@ -31,9 +31,7 @@ def advise(contenders: Sequence[Contender], split: str | None, most_loss: float)
         lines.append(f"If you can bear the loss, {least.label} {_effect(least, plain)}. It is graded {least.grade}.")
     for entry in entries[1:]:
         if entry.doubts:
-            lines.append(
-                f"{entry.label} is in doubt, as it may have broken the model or the attacks: {some(entry.doubts)}."
-            )
+            lines.append(f"{entry.label} is in doubt, and so is not recommended: {some(entry.doubts)}.")
     if min(len(one.runs) for one in contenders) == 1:
         lines.append(
             "Training the same model again also moves its score. With one seed, the tests cannot allow for that."
@@ -54,7 +52,7 @@ def _effect(entry: Entry, plain: Entry) -> str:
     )
 
 
-def _about(best: Entry, entries: Sequence[Entry], contenders: Sequence[Contender]) -> Iterator[str]:
+def _about(best: Entry, entries: Sequence[Entry]) -> Iterator[str]:
     if best.grade in ("moderate", "high"):
         yield f"The model still leaks with it, and is graded {best.grade}."
     elif best.grade == "inconclusive":
@@ -63,6 +61,3 @@ def _about(best: Entry, entries: Sequence[Entry], contenders: Sequence[Contender
         yield "That is a cheap baseline, and no defense beat it within the allowed loss of accuracy."
     elif not any(one.role == "baseline" for one in entries):
         yield "It was not weighed against the cheap baselines, such as stopping early."
-    run = next(one.runs[0] for one in contenders if one.label == best.label)
-    if run.inversion and run.inversion.defense:
-        yield "It changes only what is served, and so counts only while the weights are not released."

@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, m
 
 from mia_eval.choosing.comparison import Role
 from mia_eval.choosing.contenders import labelled
-from mia_eval.profile.loading import DEFAULT_PROFILE, leaves, read_document
+from mia_eval.profile.loading import leaves, read_document
 from mia_eval.profile.schema import Choices, Names, distinct, listed
 from mia_eval.support.console import printable
 from mia_eval.support.errors import InputError
@@ -65,7 +65,7 @@ class SweepFile(Options):
     baselines: bool = True
     seeds: Annotated[list[NonNegativeInt], BeforeValidator(listed), Field(min_length=1)] = [0]
     split: Annotated[Names, Field(max_length=1)] = []
-    profile: str = DEFAULT_PROFILE
+    profile: str = "faces-defenses"
     attacks: Choices | None = None
     set: dict[str, Any] = {}
     most_loss: NonNegativeFloat = 5.0

@@ -8,14 +8,15 @@ import numpy as np
 from mia_eval.choosing.comparison import Entry, Spread
 from mia_eval.choosing.contenders import Contender
 from mia_eval.measure.grades import Grade, worst
-from mia_eval.measure.identification import LINE_UP, Integers, line_up_wins
-from mia_eval.measure.intervals import Interval, as_score, bounded_interval
+from mia_eval.measure.identification import Integers, line_up_score
+from mia_eval.measure.intervals import Interval, bounded_interval
 from mia_eval.measure.paired import holm, lower_p_value
-from mia_eval.report.findings import Report
+from mia_eval.report.findings import ADAPTIVE, REFRAMED, Report
 from mia_eval.support.errors import InputError
 
 LEVEL = 0.05
 _ON_THE_ATTACKS = ("gradients-flow", "attack-converged", "inversion-attacks-ran", "output-varies")
+_UNADAPTED = "it met no attack that adapts to it"
 _PAPERS = ("Acc@1", "Acc@5", "KNN distance")
 
 
@@ -49,7 +50,7 @@ def _of_inversion(run: Report) -> _Exposure:
         *(found.score, found.interval, found.grade, len(found.classes), found.candidates or 0),
         ranks if found.test == "identification" else None,
         {_plain(attack.label): attacks[_plain(attack.label)] for attack in found.attacks},
-        list(_failed(run, _ON_THE_ATTACKS)),
+        [*_failed(run, _ON_THE_ATTACKS), *([_UNADAPTED] if found.defense else [])],  # no query attack adapts
     )
 
 
@@ -63,8 +64,9 @@ def _of_split(run: Report, name: str) -> _Exposure:
         attacks[_plain(attack.label)] = {"Score": attack.score, "Rank 1": attack.rank1, "SSIM": attack.ssim}
     ranks = np.array([pair.rank for attack in found.attacks if attack.label == found.best for pair in attack.pairs])
     doubts = list(_failed(run, [f"reconstruction-attacks-ran-at-{name}"]))
-    if found.distortion and not any(attack.adaptive for attack in found.attacks):
-        doubts.append("it met no attack that adapts to it")
+    if found.defense and found.distortion != 0:  # it is None where the features change their shape
+        doubts += [] if any(attack.adaptive for attack in found.attacks) else [_UNADAPTED]
+        doubts += ["its cost in accuracy could not be measured"] if found.accuracy is None else []
     accuracy = run.model.accuracy if found.accuracy is None else found.accuracy
     return _Exposure(
         accuracy,
@@ -80,7 +82,7 @@ def _of_split(run: Report, name: str) -> _Exposure:
 
 
 def _plain(label: str) -> str:
-    return label.removesuffix(" (adaptive)").removesuffix(" (reframed)")
+    return label.removesuffix(ADAPTIVE).removesuffix(REFRAMED)
 
 
 def _failed(run: Report, names: Sequence[str]) -> Iterator[str]:
@@ -91,9 +93,7 @@ def _entry(contender: Contender, seeds: Sequence[_Exposure]) -> Entry:
     first, accuracy = seeds[0], Spread.of([seed.accuracy for seed in seeds])
     interval = min(seed.interval[0] for seed in seeds), max(seed.interval[1] for seed in seeds)
     if len(seeds) > 1 and first.ranks is not None:
-        wins, chance = line_up_wins(_ranks(seeds), first.candidates).mean(0), 1 / min(first.candidates, LINE_UP)
-        low, high = bounded_interval(wins, len(first.attacks))
-        interval = as_score(low, chance), as_score(high, chance)
+        interval = line_up_score(_ranks(seeds), first.candidates, len(first.attacks)).interval
     images = contender.runs[0].model.accuracy_of
     return Entry(
         label=contender.label,

@@ -33,7 +33,7 @@ class Framing:
     def _weights(self, shift: float, images: Tensor) -> Tensor:
         """Resampling along one axis as a matrix, since grid_sample has no forward mode. Edges are repeated."""
         side = images.shape[-1]
-        pixels = torch.arange(side).to(images)
+        pixels = torch.arange(side, dtype=images.dtype, device=images.device)
         sources = ((pixels + 0.5 - side * (0.5 + shift)) / self.scale + side / 2 - 0.5).clamp(0, side - 1)
         weights = (1 - (sources[:, None] - pixels).abs() * min(1, self.scale)).clamp_min(0)
         return weights / weights.sum(1, keepdim=True)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from mia_eval.contracts.attacks import (
-    Artefact,
     Attack,
     InversionAttack,
     QueryAttack,
@@ -24,6 +23,7 @@ from mia_eval.engine.session import Session
 from mia_eval.engine.store import Unit
 from mia_eval.engine.subject import Subject
 from mia_eval.engine.work import Ground, InversionGround, Job, ReconstructionGround
+from mia_eval.report.findings import REFRAMED
 from mia_eval.support.console import note, progress
 from mia_eval.support.errors import InputError, gist
 from mia_eval.support.files import digest, is_disk_full, write_text
@@ -107,7 +107,7 @@ class Arena:
     def framings(self, attack: Attack) -> dict[str, "Arena"]:
         """The search can err, so its framing is tried beside the prior's own. The keys are suffixes for labels."""
         own = {"": self.unframed}
-        return own | {" (reframed)": self} if self.framing.moves and attack.uses_prior else own
+        return own | {REFRAMED: self} if self.framing.moves and attack.uses_prior else own
 
     def inversion_ground(self, attack: Attack, defense: Defense | None = None) -> InversionGround:
         return InversionGround(target=self.target, defense=defense, **self._shared(attack))
@@ -165,8 +165,7 @@ class Arena:
         )
 
         def unit(key: object, job: Job) -> Unit:
-            is_shared = isinstance(job.task, Artefact) and job.task.access
-            determinants = (world, sorted(job.access), adapted and not is_shared, job.limit, key)
+            determinants = (world, sorted(job.access), adapted and not job.is_shared, job.limit, key)
             work = partial(session.executor.perform, ground, job, session.profile.seed)
             return session.store.resumable_unit(determinants, work)
 

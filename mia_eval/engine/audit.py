@@ -32,6 +32,7 @@ from mia_eval.report.rendering import write_report
 from mia_eval.support.console import note, printable
 from mia_eval.support.errors import Unavailable, some
 from mia_eval.support.files import StrPath
+from mia_eval.support.heap import holding_memory
 from mia_eval.support.host import true_float32
 from mia_eval.support.rehearsal import rehearsing
 
@@ -73,6 +74,7 @@ def carry_out(plan: Plan, log: Log, ray: str | None = None, units: Path | None =
         RunStore.open(plan.out, plan.host, plan.profile.seed, shape, units) as store,
         executor(ray, plan.host) as workers,
         true_float32(),
+        holding_memory(),
     ):
         log.begin("Preparing the prior, the model and the judge")
         for attack in plan.cast.attacks:

@@ -17,6 +17,7 @@ from mia_eval.contracts.registry import package_hashes
 from mia_eval.engine.store import timed
 from mia_eval.engine.work import Ground, Job
 from mia_eval.support.errors import InputError, gist
+from mia_eval.support.heap import holding_memory
 from mia_eval.support.host import Host, true_float32
 from mia_eval.support.resume import Resume
 from mia_eval.support.tensors import Tensors
@@ -88,7 +89,7 @@ def _on_worker(ground: Ground, public: PublicImages | None, job: Job, seed: int,
         raise InputError(
             "A Ray worker has other code than this machine.", "Install the same mia-eval and plugins on all."
         )
-    with true_float32():
+    with true_float32(), holding_memory():
         return Executor().perform(replace(ground, public=public), job, seed, Resume())
 
 

@@ -30,14 +30,20 @@ from mia_eval.measure.grades import leak_grade, worst
 from mia_eval.measure.identification import Identification, identify
 from mia_eval.measure.intervals import Floats
 from mia_eval.profile.schema import ReconstructionOptions
-from mia_eval.report.findings import Check, Pair, Rebuilt, ReconstructionAttackResult, ReconstructionResult, SplitResult
+from mia_eval.report.findings import (
+    ADAPTIVE,
+    Check,
+    Pair,
+    Rebuilt,
+    ReconstructionAttackResult,
+    ReconstructionResult,
+    SplitResult,
+)
 from mia_eval.support.errors import InputError
 from mia_eval.support.tensors import tensors_sha256
 from mia_eval.target.access import Client
 from mia_eval.target.cuts import Cut
 from mia_eval.target.layers import auto_splits, in_depth_order
-
-_ADAPTIVE = " (adaptive)"
 
 
 def choose_splits(options: ReconstructionOptions, subject: Subject) -> list[str]:
@@ -154,7 +160,7 @@ class ReconstructionSection:
         jobs = {}
         for label, attack in self.cast.reconstructors.items():
             adapts = defense and (defense.overrides("undo") or (attack.uses_mismatch and defense.adaptation()))
-            ways = {"": False} | ({_ADAPTIVE: True} if adapts else {})
+            ways = {"": False} | ({ADAPTIVE: True} if adapts else {})
             for (framing, arena), (way, adaptive) in product(base.framings(attack).items(), ways.items()):
                 name = label + framing + way
                 jobs[name] = partial(
@@ -208,7 +214,7 @@ class ReconstructionSection:
                 ReconstructionAttackResult(
                     name=outcome.attack.name,
                     label=label,
-                    adaptive=label.endswith(_ADAPTIVE),
+                    adaptive=label.endswith(ADAPTIVE),
                     **self._likeness.figures(images),
                     rank1=(ranks == 1).mean(),
                     **vars(evidence.attacks[index]),

@@ -38,6 +38,11 @@ class Job:
     features: Tensor | None = None
     limit: int | None = None  # on its queries
 
+    @property
+    def is_shared(self) -> bool:
+        """An artefact that declares its own access serves any attack, adaptive or not."""
+        return isinstance(self.task, Artefact) and bool(self.task.access)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Ground(ABC):
@@ -124,8 +129,7 @@ class ReconstructionGround(Ground):
             return self.defense.undo(sent) if self.undoes else sent
 
         view = ClientView(self.client, job.access, _defender(defend, job.rng) if self.defense else None)
-        is_shared = isinstance(job.task, Artefact) and job.task.access
-        mismatch = feature_error if is_shared else self.adaptation or feature_error
+        mismatch = feature_error if job.is_shared else self.adaptation or feature_error
         return ReconstructionContext(client=view, mismatch=mismatch, **self._shared(job))
 
     def _run(self, attack: Any, context: ReconstructionContext, job: Job) -> Tensors:

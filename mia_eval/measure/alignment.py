@@ -11,13 +11,14 @@ from torch.nn import functional as F
 from mia_eval.contracts.framing import FramedPrior
 from mia_eval.support.batches import fit_batch, in_batches
 from mia_eval.support.errors import InputError
+from mia_eval.support.heap import holding_memory
 from mia_eval.support.host import true_float32
 from mia_eval.support.rehearsal import rehearsed
 
 Decode = Callable[[Tensor], Tensor]
 
 _SMALLEST_SINGULAR_VALUE = 1e-6  # relative to the largest; below it a float32 Jacobian holds only rounding
-_KEEPS_LESS = 3  # forward mode stores no activations, so it takes this many times a gradient's batch
+_FEWEST_TANGENTS = 4  # each pass also draws the image, and forward mode stores no activations
 _ROWS, _COLUMNS = 128, 2048
 _MOST_BYTES, _MOST_LATENTS = 1 << 30, 1024  # a Jacobian that is past both is not formed
 _WINDOW, _TOLERANCE = 3, 2e-3  # conjugate gradients stop when so many rounds add this share of the squared score
@@ -42,7 +43,7 @@ class TangentSpace:
 
         directions = torch.eye(latent.numel()).to(latent)
         self.jacobian = latent.new_empty(len(directions), decode(latent[None]).numel())
-        list(in_batches(fill, len(directions), _KEEPS_LESS * batch))
+        list(in_batches(fill, len(directions), max(batch, _FEWEST_TANGENTS)))
         if self.jacobian.device.type == "mps":  # it has no float64
             self.jacobian = self.jacobian.cpu()
         gram = self.jacobian.new_zeros(latent.numel(), latent.numel(), dtype=torch.float64)
@@ -93,7 +94,7 @@ class Tangents:
     @torch.no_grad()
     def project(self, latents: Tensor, gradients: Tensor) -> Tensor:
         """Row i is projected at `latents[i]`. Rows with the same latent should stand together, to share a Jacobian."""
-        with true_float32():
+        with true_float32(), holding_memory():
             return self._project(latents.detach(), gradients.detach().flatten(1).float()).view(gradients.shape)
 
     def _project(self, latents: Tensor, gradients: Tensor) -> Tensor:

@@ -61,7 +61,8 @@ def line_up_wins(ranks: Integers, candidates: int) -> Floats:
 
 
 def line_up_score(ranks: Integers, candidates: int, comparisons: int = 1) -> Scored:
-    wins, chance = line_up_wins(ranks, candidates), 1 / min(candidates, LINE_UP)
+    """Where `ranks` has a row for each of several models, each person counts once, with their mean."""
+    wins, chance = line_up_wins(np.atleast_2d(ranks), candidates).mean(0), 1 / min(candidates, LINE_UP)
     low, high = bounded_interval(wins, comparisons)
     return Scored(as_score(wins.mean(), chance), (as_score(low, chance), as_score(high, chance)))
 

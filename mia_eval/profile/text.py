@@ -42,6 +42,8 @@ def parse_yaml(text: str | bytes, where: str) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         tabs = "'\\t'" in str(error.problem)
         cure = "Indent with spaces, not tabs." if tabs else "Check the indentation, quotes and brackets there."
+        if b"\xc2\xa0" in (text if isinstance(text, bytes) else text.encode(errors="replace")):
+            cure = f"It holds a no-break space, as text pasted from a page may. Type a plain space there. {cure}"
         raise InputError(f"{where}{line}: {error.problem}.", cure) from None
     except yaml.YAMLError:
         raise InputError(f"{where} is not UTF-8 text.", "Save it as UTF-8.") from None

@@ -13,6 +13,7 @@ from mia_eval.support.files import StrPath
 from mia_eval.support.options import explain
 
 FORMAT = 1
+REFRAMED, ADAPTIVE = " (reframed)", " (adaptive)"  # the ends of an attack's label, in this order
 
 
 Interval = tuple[float, float]

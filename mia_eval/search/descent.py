@@ -12,8 +12,9 @@ from torch import Tensor
 from mia_eval.search.streams import Streams
 from mia_eval.support.batches import in_batches
 from mia_eval.support.console import progress
+from mia_eval.support.heap import holding_memory
 from mia_eval.support.rehearsal import rehearsed
-from mia_eval.support.tensors import Tensors
+from mia_eval.support.tensors import Tensors, moved
 
 # From images, and the row of the search that each belongs to, to one loss an image.
 ImageLoss = Callable[[Tensor, Tensor], Tensor]
@@ -65,7 +66,7 @@ class Stage:
 class Descent:
     """`path` holds the variables at evenly spaced steps, as (rows, points, ...). `losses` is (rows, steps).
 
-    A row that stopped early keeps its last loss, and `steps` says how many it took.
+    A row that stopped early keeps the mean loss of its last `review` steps, and `steps` says how many it took.
 
     `live` is each row's share of steps at which the loss had a gradient that was finite and not zero.
     """
@@ -90,7 +91,7 @@ def image_gradient(
     images = images.detach()
     samples = smoother.samples if smoother else 1
     owners = torch.arange(len(images)).repeat_interleave(samples)
-    owners_here = owners.to(images.device)
+    owners_here = moved(owners, images.device)
 
     def work(part: slice) -> tuple[slice, Tensor, Tensor]:
         copies = images[owners_here[part]].requires_grad_()
@@ -114,6 +115,7 @@ def image_gradient(
     return losses, gradients
 
 
+@holding_memory()
 def descend(stage: Stage, rng: Streams, *, render_batch: int, loss_batch: int) -> Descent:
     """Run a stage. A step renders each row once, however many neighbours the smoother takes."""
     variables = {
@@ -169,7 +171,8 @@ def descend(stage: Stage, rng: Streams, *, render_batch: int, loss_batch: int) -
                 take(step)
             if stage.finished and (step + 1) % stage.review == 0 and len(active):
                 stops = stage.finished(losses[:, : step + 1])[active]
-                losses[active[stops], step + 1 :] = losses[active[stops], step, None]
+                lately = losses[active[stops], step + 1 - stage.review : step + 1]
+                losses[active[stops], step + 1 :] = lately.mean(1, keepdim=True)
                 active = active[~stops]
                 streams = rng[active]
             if step >= stage.steps - averaged:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mia_eval.support.files import digest
+from mia_eval.support.tensors import moved
 
 
 class Streams:
@@ -39,7 +40,7 @@ class Streams:
     def uniform(self, *shape: int) -> Tensor:
         """Values in [0, 1), of shape (rows, *shape)."""
         values = np.stack([generator.random(shape, dtype=np.float32) for generator in self.generators])
-        return torch.from_numpy(values).to(self.device)
+        return moved(torch.from_numpy(values), self.device)
 
     def normal(self, *shape: int) -> Tensor:
         """Standard normal values of shape (rows, *shape), drawn on the device since they can be as large as images."""

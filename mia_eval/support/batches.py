@@ -6,12 +6,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from mia_eval.support.heap import LARGEST_REUSED
 from mia_eval.support.rehearsal import Pace, rehearsing
 
 T = TypeVar("T")
 
-# A CPU is fastest while a batch stays near its cache, whatever memory it has. A GPU wants all that fits.
-_CPU_BYTES = 64 << 20
+_CPU_BYTES = 512 << 20
 _MPS_BYTES = 2 << 30
 _SHARE_OF_GPU = 0.2
 _LARGEST = 1024
@@ -28,13 +28,14 @@ def fit_batch(function: Callable[[Tensor], Tensor], example: Tensor) -> int:
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(weigh, lambda tensor: tensor):
         output = function(example.detach().clone().requires_grad_())
-    each = sum(saved.values()) + example.nbytes + output.nbytes
-    device = example.device
+    sizes, device = [*saved.values(), example.nbytes, output.nbytes], example.device
     if device.type == "cuda":  # the total, not what is free, so that the same card gives the same plan
-        budget = int(torch.cuda.get_device_properties(device).total_memory * _SHARE_OF_GPU)
+        fitting = int(torch.cuda.get_device_properties(device).total_memory * _SHARE_OF_GPU) // sum(sizes)
+    elif device.type == "cpu":  # it is fastest with the largest batch whose memory is still reused
+        fitting = min(_CPU_BYTES // sum(sizes), LARGEST_REUSED * 2 // 3 // max(sizes))
     else:
-        budget = _CPU_BYTES if device.type == "cpu" else _MPS_BYTES
-    return max(1, min(_LARGEST, budget // each))
+        fitting = _MPS_BYTES // sum(sizes)
+    return max(1, min(_LARGEST, fitting))
 
 
 def in_batches(work: Callable[[slice], T], count: int, batch: int) -> Iterator[T]:

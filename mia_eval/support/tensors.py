@@ -107,3 +107,11 @@ def tensors_sha256(tensors: Mapping[str, Tensor]) -> str:
         total.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
         total.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return total.hexdigest()
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """A small tensor, sent from the CPU without waiting for the work that the device has queued.
+
+    CUDA has copied it aside when this returns. MPS would read it later, when it may be gone.
+    """
+    return tensor.to(device, non_blocking=device.type != "mps")

@@ -14,6 +14,7 @@ from mia_eval.data.pixels import Size, height_and_width, resize
 from mia_eval.networks.heads import main_output
 from mia_eval.profile.schema import Channels, Outputs
 from mia_eval.support.errors import InputError
+from mia_eval.support.tensors import moved
 
 _LUMA = (0.299, 0.587, 0.114)  # as Pillow and OpenCV make an image grey
 
@@ -103,10 +104,11 @@ class Classifier:
         return replace(self, tap=tap, skips=())
 
     def normalise(self, images: Tensor) -> Tensor:
-        mean, std = images.new_tensor([self.preprocessing.mean, self.preprocessing.std])[..., None, None]
+        constants = torch.tensor([self.preprocessing.mean, self.preprocessing.std, _LUMA], dtype=images.dtype)
+        mean, std, luma = moved(constants, images.device)[..., None, None]
         images = resize(images, self.preprocessing.size)
         if self.preprocessing.channels == "grey":
-            return ((images * images.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True) - mean[0]) / std[0]
+            return ((images * luma).sum(1, keepdim=True) - mean[0]) / std[0]
         return ((images.flip(1) if self.preprocessing.channels == "bgr" else images) - mean) / std
 
     def read(self, images: Tensor) -> tuple[tuple[Any, ...], Tensor]:

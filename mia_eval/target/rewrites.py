@@ -3,7 +3,7 @@
 Modules keep their names, and a tapped module keeps its output.
 """
 
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack
 from copy import deepcopy
@@ -17,6 +17,17 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 from mia_eval.target.classifier import Classifier
 
 
+def part_batchnorm(classifier: Classifier) -> Classifier:
+    """timm puts the activation inside its BatchNorm, where no other rewrite would find either."""
+    for name, module in list(classifier.network.named_modules()):
+        if isinstance(module, nn.BatchNorm2d) and type(module).__name__ == "BatchNormAct2d":
+            norm = nn.BatchNorm2d(module.num_features, module.eps, None, module.affine, module.track_running_stats)
+            norm.load_state_dict(module.state_dict(), strict=False, assign=True)
+            parts = OrderedDict([("norm", norm), *module.named_children()])
+            classifier.network.set_submodule(name, nn.Sequential(parts).eval().requires_grad_(False))
+    return classifier
+
+
 def fold_batchnorm(classifier: Classifier) -> Classifier:
     network = classifier.network
     for first, second in _chained(classifier):
@@ -24,6 +35,14 @@ def fold_batchnorm(classifier: Classifier) -> Classifier:
         if type(convolution) is nn.Conv2d and type(norm) is nn.BatchNorm2d and norm.running_var is not None:
             network.set_submodule(first, fuse_conv_bn_eval(convolution, norm).requires_grad_(False))
             network.set_submodule(second, nn.Identity())
+    return classifier
+
+
+def freeze_batchnorm(classifier: Classifier) -> Classifier:
+    """What could not be folded, as in a DenseNet, becomes a scale and a shift, which store nothing for a gradient."""
+    for name, module in list(classifier.network.named_modules()):
+        if type(module) is nn.BatchNorm2d and module.running_var is not None:
+            classifier.network.set_submodule(name, _Affine(module))
     return classifier
 
 
@@ -52,6 +71,17 @@ def _chained(classifier: Classifier) -> Iterator[tuple[str, str]]:
                 yield first, second
 
 
+def plain_attention(classifier: Classifier) -> Classifier:
+    """On a CPU, two products and a softmax beat torch's fused attention. timm and transformers each have a switch."""
+    if next(classifier.network.parameters()).device.type == "cpu":
+        for module in classifier.network.modules():
+            if hasattr(module, "fused_attn"):
+                vars(module)["fused_attn"] = False
+            if switch := getattr(module, "set_attn_implementation", None):
+                switch("eager")
+    return classifier
+
+
 def channels_last(classifier: Classifier) -> Classifier:
     for module in classifier.network.modules():
         if isinstance(module, nn.Conv2d):
@@ -59,10 +89,10 @@ def channels_last(classifier: Classifier) -> Classifier:
     return replace(classifier, layout=torch.channels_last)
 
 
-def reshape_convolutions(classifier: Classifier) -> Classifier:
-    """Recast the two kinds of convolution that libraries run worst: a strided stem, and any on a tiny map."""
+def dense_convolutions(classifier: Classifier) -> Classifier:
+    """Recast each convolution on a tiny map as a matrix product."""
     network, sides = classifier.network, dict[nn.Module, set[torch.Size]]()
-    plain = {name: module for name, module in network.named_modules() if is_plain(module)}
+    plain = {name: module for name, module in network.named_modules() if is_plain(module) and module.groups == 1}
     with ExitStack() as hooks, torch.no_grad():
         for module in plain.values():
             hooks.enter_context(
@@ -71,20 +101,18 @@ def reshape_convolutions(classifier: Classifier) -> Classifier:
         classifier.at(None)(next(network.parameters()).new_zeros(1, 3, 8, 8))
     for name, module in plain.items():
         assert isinstance(module, nn.Conv2d)
-        if module.in_channels <= 4 and module.stride == (2, 2):
-            network.set_submodule(name, _Unshuffled(module))
-        elif (
+        if (
             len(seen := sides.get(module, set())) == 1
             and (side := seen.pop()).numel() <= 4 < module.weight[0, 0].numel()
         ):
-            network.set_submodule(name, Dense(module, side))
+            network.set_submodule(name, _Dense(module, side))
     return classifier
 
 
 def is_plain(module: nn.Module) -> bool:
     return (
         type(module) is nn.Conv2d
-        and (module.groups, module.dilation, module.padding_mode) == (1, (1, 1), "zeros")
+        and (module.dilation, module.padding_mode) == ((1, 1), "zeros")
         and not isinstance(module.padding, str)
     )
 
@@ -93,27 +121,19 @@ def _frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor.detach(), requires_grad=False)
 
 
-class _Unshuffled(nn.Module):
-    """A stride of 2 over 3 channels as a stride of 1 over 12, which fills the vector units on the way back."""
-
-    def __init__(self, convolution: nn.Conv2d) -> None:
+class _Affine(nn.Module):
+    def __init__(self, norm: nn.BatchNorm2d) -> None:
         super().__init__()
-        height, width = self.kernel = convolution.kernel_size
-        self.padding = tuple(int(side) for side in convolution.padding)
-        weight = F.pixel_unshuffle(F.pad(convolution.weight, (0, width % 2, 0, height % 2)), 2)
-        self.convolution = nn.Conv2d(weight.shape[1], len(weight), (weight.shape[2], weight.shape[3]), device="meta")
-        self.convolution.weight = _frozen(weight.contiguous(memory_format=torch.channels_last))
-        self.convolution.bias = convolution.bias
+        assert norm.running_mean is not None and norm.running_var is not None
+        scale = (norm.running_var + norm.eps).rsqrt() * (norm.weight if norm.affine else 1)
+        shift = (norm.bias if norm.affine else 0) - scale * norm.running_mean
+        self.scale, self.shift = _frozen(scale[:, None, None]), _frozen(shift[:, None, None])
 
-    def forward(self, images: Tensor) -> Tensor:
-        (top, left), margins = self.padding, []
-        for length, kernel, padding in zip(images.shape[2:], self.kernel, self.padding, strict=True):
-            needed = (length + 2 * padding - kernel) // 2 * 2 + kernel + kernel % 2
-            margins.append(needed - length - padding)
-        return self.convolution(F.pixel_unshuffle(F.pad(images, (left, margins[1], top, margins[0])), 2))
+    def forward(self, features: Tensor) -> Tensor:
+        return torch.addcmul(self.shift, features, self.scale)
 
 
-class Dense(nn.Module):
+class _Dense(nn.Module):
     """On a 2×2 map most of a kernel meets only padding, so one matrix product does less work."""
 
     def __init__(self, convolution: nn.Conv2d, side: torch.Size) -> None:
@@ -126,7 +146,7 @@ class Dense(nn.Module):
         self.shape = (*responses.shape[2:], outputs)
         matrix = responses.unflatten(1, (outputs, inputs)).permute(3, 4, 1, 0, 2)  # both sides are channels-last
         bias = convolution.weight.new_zeros(outputs) if convolution.bias is None else convolution.bias
-        self.product: nn.Module = nn.Linear(side.numel() * inputs, matrix.shape[:3].numel(), device="meta")
+        self.product = nn.Linear(side.numel() * inputs, matrix.shape[:3].numel(), device="meta")
         self.product.weight = _frozen(matrix.reshape(-1, side.numel() * inputs))
         self.product.bias = _frozen(bias.repeat(responses[0, 0].numel()))
 

@@ -6,13 +6,23 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
+from mia_eval.target import rewrites
 from mia_eval.target.classifier import Classifier
 from mia_eval.target.packing import pack_weights
-from mia_eval.target.rewrites import channels_last, fold_batchnorm, pool_before_relu, reshape_convolutions
 
+REWRITES = (
+    rewrites.part_batchnorm,
+    rewrites.fold_batchnorm,
+    rewrites.freeze_batchnorm,
+    rewrites.pool_before_relu,
+    rewrites.plain_attention,
+    rewrites.channels_last,
+    rewrites.dense_convolutions,
+    pack_weights,
+)
 # The largest relative error of the outputs, and the least mean cosine between the input gradients.
 _EXACT = (1e-3, 0.999)
 _BFLOAT16 = (0.05, 0.9)
@@ -50,12 +60,19 @@ def tune(classifier: Classifier, probe: Tensor, *, bfloat16: bool, tap_is_head: 
                 return changed
         return base
 
-    exact = classifier
-    for rewrite in (fold_batchnorm, pool_before_relu, channels_last, reshape_convolutions, pack_weights):
-        exact = tried(exact, rewrite, _EXACT)
+    if (exact := tried(classifier, rewrite_all, _EXACT)) is classifier:
+        for rewrite in REWRITES:
+            exact = tried(exact, rewrite, _EXACT)
     if not bfloat16 or classifier.tap is None:  # with no known head, none could be kept in float32
         return Tuned(exact, exact)
     return Tuned(exact, tried(exact, lambda copy: _halved(copy, tap_is_head), _BFLOAT16))
+
+
+def rewrite_all(classifier: Classifier) -> Classifier:
+    for rewrite in REWRITES:
+        with suppress(fx.proxy.TraceError):  # it comes before any change
+            classifier = rewrite(classifier)
+    return classifier
 
 
 def _halved(classifier: Classifier, tap_is_head: bool) -> Classifier:

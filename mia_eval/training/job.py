@@ -16,6 +16,7 @@ from mia_eval.profile.schema import Choice, ListOptions, Mean, Size, Std
 from mia_eval.search.streams import Streams
 from mia_eval.support.errors import InputError, some
 from mia_eval.support.files import StrPath, new_file
+from mia_eval.support.heap import holding_memory
 from mia_eval.support.host import Host
 from mia_eval.support.resume import resumable
 from mia_eval.support.tensors import tensors_sha256
@@ -82,6 +83,7 @@ def fresh_start(job: Job, classes: int, host: Host) -> tuple[Classifier, Defense
     return classifier, placed(plugin, classifier) if isinstance(plugin, SplitDefense) else plugin, init
 
 
+@holding_memory()
 def run_job(
     job: Job, images: ImageSet, unseen: ImageSet | None, strangers: ImageSet | None, out: StrPath, host: Host
 ) -> ModelCard:

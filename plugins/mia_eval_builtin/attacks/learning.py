@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from mia_eval.sdk import Context, Streams, Tensors, in_batches, random_views, resize
+from mia_eval.sdk import Context, Streams, Tensors, in_batches, random_views, resize, to_bytes
 
 N = TypeVar("N", bound=nn.Module)
 
@@ -33,8 +33,8 @@ def fresh_streams(count: int, device: torch.device) -> Streams:
     return Streams.keyed([int(torch.randint(1 << 62, ()))], device)[[0] * count]
 
 
-def as_bytes(images: Tensor) -> Tensor:
-    return images.mul(255).round().byte().cpu()
+def compacted(images: Tensor, size: int) -> Tensor:
+    return to_bytes(resize(images, size)).cpu()
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Lessons:
         usable = _order(len(public))[_SET_ASIDE:]
         usable = usable[public.labels[usable] >= 0] if labelled else usable
         usable = usable[: min(most, _MOST_VALUES // (3 * size**2))]
-        parts = in_batches(lambda part: as_bytes(resize(public.load(usable[part].tolist()), size)), len(usable), 256)
+        parts = in_batches(lambda part: compacted(public.load(usable[part].tolist()), size), len(usable), 256)
         return cls(
             context, torch.cat(list(parts)), public.labels[usable], not labelled
         )  # a mirror image may be another class

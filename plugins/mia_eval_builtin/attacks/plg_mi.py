@@ -17,10 +17,9 @@ from mia_eval.sdk import (
     Streams,
     Tensors,
     random_views,
-    resize,
 )
 from mia_eval_builtin.attacks.candidates import CandidateSearch, Objective
-from mia_eval_builtin.attacks.learning import Lessons, as_bytes, fresh_streams
+from mia_eval_builtin.attacks.learning import Lessons, compacted, fresh_streams
 from mia_eval_builtin.attacks.losses import Loss, LossName, max_margin, own_logit
 from mia_eval_builtin.attacks.own_gan import GANOptions, OwnGAN
 from mia_eval_builtin.attacks.pool import Pool, best_of_pool, pool_images, positions
@@ -83,7 +82,7 @@ class GuidedGAN(OwnGAN):
             return {"classes": classes}
         chosen = best_of_pool(context.artefacts["strangers"], classes, self.top)
         framed = (lambda images: images) if chosen.is_floating_point() else context.prior.framing.apply
-        pixels = torch.cat([as_bytes(resize(framed(pool_images(context, members)), size)) for members in chosen])
+        pixels = torch.cat([compacted(framed(pool_images(context, members)), size) for members in chosen])
         lessons = Lessons(context, pixels, torch.arange(len(classes)).repeat_interleave(chosen.shape[1]))
 
         def score(images: Tensor, labels: Tensor) -> Tensor:

@@ -69,9 +69,10 @@ class PPA(CandidateSearch):
         classes, count = starts.shape[:2]
         labels, rng = context.classes.repeat_interleave(count), context.rng.split(count)
         referee = _Referee(self, classes, torch.arange(classes * count, device=labels.device))
-        descent = context.descend(self.stage(context, starts.flatten(0, 1), objective(labels), referee), rng)
-        descent, rng, labels = descent.rows(referee.left), rng[referee.left], labels[referee.left]
-        images = self.refined(context, descent.variables["latents"], objective(labels), rng)
+        loss = objective(labels)
+        descent = context.descend(self.stage(context, starts.flatten(0, 1), loss, referee), rng).rows(referee.left)
+        latents, rng = descent.variables["latents"], rng[referee.left]
+        images = self.refined(context, latents, lambda images, rows: loss(images, referee.left[rows]), rng)
         return self.choose(context, images, descent, descent.path["latents"], rng)
 
     def refined(self, context: InversionContext, latents: Tensor, loss: ImageLoss, rng: Streams) -> Tensor:

@@ -1,5 +1,6 @@
 """Copying a served model: its answers to many images, and a classifier that is trained on them."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -16,15 +17,20 @@ from mia_eval.sdk import (
     in_batches,
     progress,
     random_views,
-    resize,
 )
-from mia_eval_builtin.attacks.learning import Lessons, as_bytes, learn
+from mia_eval_builtin.attacks.learning import Lessons, compacted, learn
 from mia_eval_builtin.attacks.own_gan import OwnGAN
 from mia_eval_builtin.attacks.pool import positions
 from mia_eval_builtin.attacks.posterior import stretch_of
 from mia_eval_builtin.attacks.students import Student
 
 _BLOCK, _BATCH = 256, 128
+
+
+def _without_zeros(scores: Tensor) -> Tensor:
+    """A class that is served as 0, as by rounding, goes just under the lowest true score, lest it swamp the rest."""
+    zeros = ~scores.isfinite() | ((scores - math.log(torch.finfo(scores.dtype).tiny)).abs() < 1e-4)
+    return torch.where(zeros, scores.masked_fill(zeros, 0).min() - 1, scores)
 
 
 class Answers(Artefact):
@@ -46,17 +52,13 @@ class Answers(Artefact):
         prior = self.gan.prior(context) if self.gan else context.prior
 
         def block(part: slice) -> Tensor:
-            parts = []
-            for number in range(part.start, part.stop):
-                rng = Streams.keyed([(seed, number)], prior.device)
-                latents = prior.sample(rng, _BLOCK)
-                if not self.gan:
-                    strength = (0.4 + 0.6 * rng.uniform(_BLOCK, 1)[0]) * stretch_of(prior.source, 0.5)
-                    latents = prior.source.from_standard(strength * prior.source.to_standard(latents))
-                images = prior.images(latents[: count - number * _BLOCK])
-                views = random_views(images, rng[[0] * len(images)], scale=(0.8, 1.0), flip=0.5, degrees=5)
-                parts.append(work(images if self.gan else views))
-            return torch.cat(parts)
+            rng = Streams.keyed([(seed, part.start)], prior.device)
+            latents = prior.sample(rng, _BLOCK)[: count - part.start * _BLOCK]
+            if self.gan:
+                return work(prior.images(latents))
+            strength = (0.4 + 0.6 * rng.uniform(_BLOCK, 1)[0, : len(latents)]) * stretch_of(prior.source, 0.5)
+            images = prior.images(prior.source.from_standard(strength * prior.source.to_standard(latents)))
+            return work(random_views(images, rng[[0] * len(images)], scale=(0.8, 1.0), flip=0.5, degrees=5))
 
         return in_batches(block, -(-count // _BLOCK), 1)
 
@@ -68,7 +70,7 @@ class Answers(Artefact):
             advance(len(images))
             if Access.SCORES not in target.access:
                 return positions(context.classes, target.labels(images))
-            scores = target.scores(images).clamp_min(-100)  # a class that is served as 0 must not swamp the rest
+            scores = _without_zeros(target.scores(images))
             return (scores - scores.mean(1, keepdim=True))[:, context.classes]
 
         with progress("Querying the model", count) as advance:
@@ -89,7 +91,7 @@ class StandIn(Student):
 
     def make(self, context: InversionContext) -> Tensors:
         made, count, size = context.artefacts["answers"], self.count(context), self.size(context)
-        blocks = self.answers.blocks(context, int(made["seed"]), count, lambda images: as_bytes(resize(images, size)))
+        blocks = self.answers.blocks(context, int(made["seed"]), count, lambda images: compacted(images, size))
         pixels, answers = torch.cat(list(blocks)), made["answers"][:count].cpu()
         count = min(len(pixels), len(answers))
         if answers.is_floating_point():

@@ -4,6 +4,7 @@ from typing import ClassVar, Literal
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mia_eval.sdk import Batch, Defense, FramedPrior, InputError, PriorOption, Tangents, Training
 from mia_eval_builtin.attacks.losses import own_logit
@@ -28,7 +29,8 @@ class _AlignmentTerm(Defense):
 
         def score(batch: Batch) -> Tensor:
             images, labels = batch.images[: self.images].clone().requires_grad_(), batch.labels[: self.images]
-            with training.evaluating():  # batch statistics would cancel the gradient of a sum over the batch
+            # Batch statistics would cancel the gradient of a sum, and fused attention has no second derivative.
+            with training.evaluating(), sdpa_kernel(SDPBackend.MATH):
                 logits = training.forward(images)
             chosen = logits if self.gradient == "sum" else own_logit(logits, labels) - logits.mean(1)
             gradients = torch.autograd.grad(chosen.sum(), images, create_graph=True)[0]

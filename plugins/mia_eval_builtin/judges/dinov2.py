@@ -5,7 +5,17 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from mia_eval.sdk import InputError, Judge, JudgeContext, JudgePlugin, Tensors, Weights, existing_file, read_weights
+from mia_eval.sdk import (
+    InputError,
+    Judge,
+    JudgeContext,
+    JudgePlugin,
+    Tensors,
+    Weights,
+    existing_file,
+    freeze_linears,
+    read_weights,
+)
 
 _REPOSITORY = "facebook/dinov2-small"
 _LICENCE = "Apache-2.0"
@@ -46,7 +56,7 @@ class DINOv2(JudgePlugin):
             network.load_state_dict(_for_timm(stored, self.size))
         except (RuntimeError, LookupError, AttributeError):
             raise InputError(f"{path} is not {_WHAT}.", "Give that file, or leave `weights` out.") from None
-        network.to(context.host.device)
+        freeze_linears(network.to(context.host.device))
         mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], device=context.host.device)[
             ..., None, None
         ]

@@ -3,9 +3,9 @@ from typing import Any
 
 import torch
 from pydantic import Field, PositiveInt
-from torch import Tensor, nn
+from torch import Tensor
 
-from mia_eval.sdk import Host, ImageSet, InputError, Prior, PriorPlugin, Weights, load_photos, progress
+from mia_eval.sdk import FrozenLinear, Host, ImageSet, InputError, Prior, PriorPlugin, Weights, load_photos, progress
 from mia_eval_builtin.priors import fitted
 
 _BUNDLED = Path(__file__).with_name("faces.safetensors")
@@ -22,15 +22,15 @@ class LinearPrior(Prior):
 
     def __init__(self, mean: Tensor, basis: Tensor, weights: Weights) -> None:
         super().__init__()
-        self.mean, self.basis = nn.Buffer(mean), nn.Buffer(basis)
+        self.shape, self.product = mean.shape, FrozenLinear(basis.T.contiguous(), mean.flatten())
         self.noise_size = len(basis)
         self.weights = weights
 
     def decode(self, latents: Tensor) -> Tensor:
-        return torch.addmm(self.mean.flatten(), latents, self.basis).view(-1, *self.mean.shape)
+        return self.product(latents).unflatten(1, self.shape)
 
     def deviations(self) -> Tensor:
-        return self.basis.norm(dim=1)
+        return self.product.weight.norm(dim=0)
 
 
 class Linear(PriorPlugin):

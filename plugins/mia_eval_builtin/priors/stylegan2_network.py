@@ -5,15 +5,17 @@ Its buffers keep their link to the tensors that they were made from, so training
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.forward_ad import make_dual, unpack_dual
 from torch.nn import functional as F
 
 from mia_eval.sdk import Prior, Tensors, Weights
-from mia_eval_builtin.priors.stylegan2_steps import SLOPE, convolve, finish
+from mia_eval_builtin.priors.stylegan2_steps import SLOPE, Convolve, Finish, Push, sloped
 
 _GAIN = math.sqrt(2)
 
@@ -45,6 +47,11 @@ class _Dense(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         return F.linear(inputs, self.weight, self.bias)
 
+    def push(self, stack: Tensor) -> Tensor:
+        outputs = F.linear(stack, self.weight)
+        outputs[0] += self.bias
+        return outputs
+
 
 def _blur(channels: int) -> Tensor:
     taps = torch.tensor([1.0, 3.0, 3.0, 1.0])
@@ -73,21 +80,36 @@ class _Layer(nn.Module):
         weight = weight.transpose(0, 1) if self.upsamples else weight
         self.register_buffer("weight", weight.contiguous(memory_format=torch.channels_last))
         self.blur = nn.Buffer(_blur(len(self.energy)).to(weight.device))
-        self.register_buffer("bias", _GAIN * tensors.pop(f"{name}.bias")[:, None, None])
-        self.register_buffer(
-            "noise", _GAIN * tensors.pop(f"{name}.noise_const") * tensors.pop(f"{name}.noise_strength")
-        )
+        self.register_buffer("bias", _GAIN * tensors.pop(f"{name}.bias"))
+        noise = tensors.pop(f"{name}.noise_const") * tensors.pop(f"{name}.noise_strength")
+        self.register_buffer("noise", _GAIN * noise.reshape(-1, *noise.shape[-2:], 1))
 
     def forward(self, features: Tensor, latents: Tensor) -> Tensor:
-        style = self.style(latents)
-        features = features * style[:, :, None, None]
-        if self.upsamples:
-            features = convolve(features, self.weight, True, 2, 0, 1)
-            features = convolve(features, self.blur, False, 1, 1, len(self.blur))
-        else:
-            features = convolve(features, self.weight, False, 1, 1, 1)
-        demodulation = _GAIN * (F.linear(style.square(), self.energy) + 1e-8).rsqrt()
-        return finish(features, demodulation[:, :, None, None], self.bias, self.noise, self.clamp or math.inf)
+        # The written-out derivatives leave the weights out, so weights that are being trained take torch's own.
+        is_trained = self.weight.requires_grad
+        convolve, finish = (Convolve.forward, Finish.forward) if is_trained else (Convolve.apply, Finish.apply)
+        style = self.style(latents)[:, None, None]
+        return finish(self._filtered(features * style, convolve), self._scale(style), self.bias, self.noise, self.clamp)
+
+    def push(self, stack: Tensor, latents: Tensor) -> Tensor:
+        """As `forward`, on stacks of a value and its tangents. It overwrites the first."""
+        styles, features = self.style.push(latents)[:, :, None, None], stack[0].clone()
+        stack.mul_(styles[0])[1:].addcmul_(features, styles[1:])
+        stack = self._filtered(stack.flatten(0, 1), Convolve.forward).unflatten(0, stack.shape[:2])
+        scale = self._scale(styles[0])
+        of_scale = F.linear(styles[0] * styles[1:], self.energy) * (-(scale**3) / _GAIN**2)
+        output = Finish.forward(stack[0], scale, self.bias, self.noise, self.clamp)
+        stack[1:].mul_(sloped(scale, output, self.clamp)).addcmul_(sloped(stack[0], output, self.clamp), of_scale)
+        stack[0] = output
+        return stack
+
+    def _scale(self, style: Tensor) -> Tensor:
+        return _GAIN * (F.linear(style.square(), self.energy) + 1e-8).rsqrt()
+
+    def _filtered(self, features: Tensor, convolve: Callable[..., Tensor]) -> Tensor:
+        if not self.upsamples:
+            return convolve(features, self.weight, False, 1, 1, 1)
+        return convolve(convolve(features, self.weight, True, 2, 0, 1), self.blur, False, 1, 1, len(self.blur))
 
 
 class _ToRGB(nn.Module):
@@ -102,8 +124,21 @@ class _ToRGB(nn.Module):
         self.clamp = clamp
 
     def forward(self, features: Tensor, latents: Tensor) -> Tensor:
-        colours = (self.weight * self.style(latents)[:, None]) @ features.flatten(2)
-        return _clamped(colours.unflatten(2, features.shape[2:]) + self.bias, self.clamp)
+        return _clamped(self._mixed(features, self.style(latents)) + self.bias, self.clamp)
+
+    def push(self, stack: Tensor, latents: Tensor) -> Tensor:
+        styles = self.style.push(latents)
+        colours = self._mixed(stack, styles[0]).contiguous()
+        colours[1:] += torch.einsum("nhwc,tnkc->tnkhw", stack[0], self.weight * styles[1:, :, None])
+        colours[0] += self.bias
+        if self.clamp is not None:
+            colours[1:] *= colours[0].abs() < self.clamp
+        colours[0] = _clamped(colours[0], self.clamp)
+        return colours
+
+    def _mixed(self, features: Tensor, style: Tensor) -> Tensor:
+        colours = features.flatten(-3, -2) @ (self.weight * style[:, None]).mT
+        return colours.mT.unflatten(-1, features.shape[-3:-1])
 
 
 class StyleGAN2Prior(Prior):
@@ -169,7 +204,26 @@ class StyleGAN2Prior(Prior):
         return self.constant.repeat(rows, 1, 1, 1)
 
     def decode(self, latents: Tensor) -> Tensor:
-        return self.decode_on(self.constant[None], latents)
+        primal, tangent = unpack_dual(self.extend(latents))
+        if tangent is None:
+            return self.decode_on(self.constant[None], primal)
+        images, tangent = Push.apply(self._push, primal, tangent)
+        return make_dual(images.clone(), tangent)  # as a view, each tangent would be given the whole stack's memory
+
+    def _push(self, latents: Tensor) -> Tensor:
+        """As `decode`, on a stack of extended latents and their tangents."""
+        styles, rows = latents.unbind(2), latents.shape[:2]
+        stack, images = latents.new_zeros(*rows, 4, 4, len(self.constant)), None
+        stack[0] = self.constant.movedim(0, 2)
+        for slot, layer in enumerate(self.layers):
+            stack = cast(_Layer, layer).push(stack, styles[slot])
+            if slot % 2 == 0:
+                colours = cast(_ToRGB, self.colours[slot // 2]).push(stack, styles[slot + 1])
+                images = self._joined(images, colours.flatten(0, 1))
+        assert images is not None
+        images = images.unflatten(0, rows)
+        images[0] += 1
+        return images.expand(-1, -1, 3, -1, -1) / 2
 
     def maps(self) -> Sequence[tuple[int, ...]]:
         """What each block but the last hands on."""
@@ -181,18 +235,19 @@ class StyleGAN2Prior(Prior):
 
     def decode_on(self, canvas: Tensor, latents: Tensor, offsets: Sequence[Tensor] = ()) -> Tensor:
         styles = self.extend(latents).unbind(1)
-        features, images = canvas, None
+        features, images = canvas.movedim(1, 3).contiguous(), None
         for slot, layer in enumerate(self.layers):
             features = layer(features, styles[slot])
             if slot % 2 == 0:  # the end of a block
-                colours = self.colours[slot // 2](features, styles[slot + 1])
-                images = colours if images is None else self._doubled(images) + colours
-                features = features + offsets[slot // 2] if slot // 2 < len(offsets) else features
+                images = self._joined(images, self.colours[slot // 2](features, styles[slot + 1]))
+                features = features + offsets[slot // 2].movedim(1, 3) if slot // 2 < len(offsets) else features
         assert images is not None
         return (images.expand(-1, 3, -1, -1) + 1) / 2
 
-    def _doubled(self, images: Tensor) -> Tensor:
-        return F.conv_transpose2d(images, self.blur, stride=2, padding=1, groups=len(self.blur))
+    def _joined(self, coarser: Tensor | None, colours: Tensor) -> Tensor:
+        if coarser is None:
+            return colours
+        return F.conv_transpose2d(coarser, self.blur, stride=2, padding=1, groups=len(self.blur)) + colours
 
 
 def _unit(vectors: Tensor) -> Tensor:

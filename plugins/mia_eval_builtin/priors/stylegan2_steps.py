@@ -1,5 +1,9 @@
-"""StyleGAN2's two large steps, with their derivatives written out: a Jacobian sends 512 tangents through each."""
+"""StyleGAN2's large steps, with their derivatives written out to spare memory and passes over it.
 
+Features are N×H×W×C here. A broadcast product would otherwise lose the channels-last layout that convolutions want.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,69 +14,72 @@ SLOPE = 0.2
 
 
 class Convolve(torch.autograd.Function):
-    """A convolution with fixed weights. torch's own forward mode adds the effect of their tangent, which is zero."""
+    """A convolution with fixed weights. torch's own stores its input, which only the weights' gradient needs."""
 
     generate_vmap_rule = True
 
     @staticmethod
     def forward(features: Tensor, weight: Tensor, transposed: bool, stride: int, padding: int, groups: int) -> Tensor:
-        return (F.conv_transpose2d if transposed else F.conv2d)(features, weight, None, stride, padding, groups=groups)
+        convolution = F.conv_transpose2d if transposed else F.conv2d
+        maps = convolution(features.permute(0, 3, 1, 2), weight, None, stride, padding, groups=groups)
+        return maps.permute(0, 2, 3, 1)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         _, weight, ctx.transposed, *ctx.layout = inputs
         ctx.save_for_backward(weight)
-        ctx.save_for_forward(weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return Convolve.forward(gradient, ctx.saved_tensors[0], not ctx.transposed, *ctx.layout), *[None] * 5
 
-    @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
-        return Convolve.forward(tangent, ctx.saved_tensors[0], ctx.transposed, *ctx.layout)
-
 
 class Finish(torch.autograd.Function):
-    """Demodulation, bias, noise, activation and clamp as one step.
-
-    Written as five, each would pass over every tangent of a Jacobian, and would store its own copy for a gradient.
-    """
+    """Demodulation, bias, noise, activation and clamp as one step. As five, each would store its own copy."""
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(features: Tensor, scale: Tensor, bias: Tensor, noise: Tensor, limit: float) -> Tensor:
-        return F.leaky_relu(features * scale + bias + noise, SLOPE).clamp(-limit, limit)
+    def forward(features: Tensor, scale: Tensor, bias: Tensor, noise: Tensor, limit: float | None) -> Tensor:
+        output = F.leaky_relu_(torch.addcmul(bias, features, scale).add_(noise), SLOPE)
+        return output if limit is None else F.hardtanh(output, -limit, limit, inplace=not output.requires_grad)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         features, scale, _, _, ctx.limit = inputs
         ctx.save_for_backward(features, scale, output)
-        ctx.save_for_forward(features, scale, output)
-
-    @staticmethod
-    def _terms(ctx: Any) -> tuple[Tensor, Tensor, Tensor]:
-        features, scale, output = ctx.saved_tensors
-        output = output.detach()
-        return features, scale, torch.where(output > 0, 1.0, SLOPE) * (output.abs() < ctx.limit)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        features, scale, slope = Finish._terms(ctx)
-        gradient = gradient * slope
-        return gradient * scale, (gradient * features).sum((2, 3), keepdim=True), None, None, None
+        features, scale, output = ctx.saved_tensors
+        gradient = sloped(gradient, output.detach(), ctx.limit)
+        return gradient * scale, (gradient * features).sum((1, 2), keepdim=True), None, None, None
+
+
+def sloped(values: Tensor, output: Tensor, limit: float | None) -> Tensor:
+    """The values, times the slope that the activation and the clamp had where they gave `output`."""
+    values = torch.ops.aten.leaky_relu_backward(values, output, SLOPE, True)
+    return values if limit is None else torch.ops.aten.hardtanh_backward(values, output, -limit, limit)
+
+
+class Push(torch.autograd.Function):
+    """Forward mode by hand, for one direction or, under vmap, for many.
+
+    `push` takes a stack, of the latents and then their tangents, to such a stack of images. It meets plain tensors, and
+    so may work in place. torch's own forward mode would copy each of a Jacobian's 512 tangents five times a layer.
+    """
 
     @staticmethod
-    def jvp(ctx: Any, of_features: Tensor, of_scale: Tensor, *_: Any) -> Tensor:
-        features, scale, slope = Finish._terms(ctx)
-        return torch.addcmul(of_features * (scale * slope), features * slope, of_scale)
+    def forward(push: Callable[[Tensor], Tensor], latents: Tensor, tangent: Tensor) -> tuple[Tensor, ...]:
+        return push(torch.stack([latents, tangent])).unbind()
 
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        pass
 
-def convolve(features: Tensor, weight: Tensor, *layout: Any) -> Tensor:
-    """The written-out derivatives leave the weights out, so weights that are being trained take torch's own."""
-    return (Convolve.forward if weight.requires_grad else Convolve.apply)(features, weight, *layout)
-
-
-def finish(features: Tensor, scale: Tensor, bias: Tensor, noise: Tensor, limit: float) -> Tensor:
-    return (Finish.forward if bias.requires_grad else Finish.apply)(features, scale, bias, noise, limit)
+    @staticmethod
+    def vmap(info: Any, axes: Any, push: Callable[[Tensor], Tensor], latents: Tensor, tangents: Tensor) -> Any:
+        if axes[1] is not None:
+            raise NotImplementedError("Give StyleGAN2 a batch of latents, in place of a vmap over them.")
+        stack = push(torch.cat([latents[None], tangents.movedim(axes[2], 0)]))
+        return (stack[0], stack[1:]), (None, 0)
