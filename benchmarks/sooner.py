@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -18,34 +19,45 @@ from mia_eval.sdk import FramedPrior, Host, Streams
 TIMED_PEOPLE, TIMED_STEPS = 20, 10
 
 
-def baseline_seconds(path, info, attack, people):
+def clock(host):
+    """On a CPU, time of this process alone, so that other jobs do not count."""
+    if host.device.type == "cpu":
+        return time.process_time()
+    torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
+def baseline_seconds(path, info, attack, people, host):
     """From ten steps of one batch. Its pool and its final selection are left out, and ours are not."""
-    host = Host.choose("cpu")
     network = open_model(path, ModelOptions(arch=info.arch), host).candidates[0].network.eval().requires_grad_(False)
-    prior = FramedPrior(mia_eval.load_prior("linear"), info.size, host.device)
-    latents, started = prior.sample(Streams.keyed(range(TIMED_PEOPLE)), 1), time.process_time()
+    prior = FramedPrior(mia_eval.load_prior("linear", device=str(host.device)), info.size, host.device)
+    batch = TIMED_PEOPLE if host.device.type == "cpu" else people  # a GPU takes little longer for all than for a few
+    latents, labels = prior.sample(Streams.keyed(range(batch), host.device), 1), torch.arange(batch, device=host.device)
     views = attack["smoother"]["samples"]
-    baseline.ppa_with_taa(
-        network, prior.decode, latents, torch.arange(TIMED_PEOPLE), size=info.size, views=views, steps=TIMED_STEPS
+    run = partial(
+        baseline.ppa_with_taa, network.to(host.device), prior.decode, latents, labels, size=info.size, views=views
     )
-    return (time.process_time() - started) * attack["steps"] / TIMED_STEPS * people / TIMED_PEOPLE
+    run(steps=1)
+    started = clock(host)
+    run(steps=TIMED_STEPS)
+    return (clock(host) - started) * attack["steps"] / TIMED_STEPS * people / batch
 
 
 def attacked(path, options, **attack):
     overrides = {"inversion.attacks": [{"name": "ppa", **attack}], "reconstruction": None, "alignment": None}
-    with patch("mia_eval.engine.store.clock", time.process_time):  # so that other jobs do not count
+    with patch("mia_eval.engine.store.clock", partial(clock, Host.choose(options.device))):
         private, overrides = options.data / "private/train", overrides | {"framing": "fixed"}
-        return mia_eval.audit(path, private=private, out=options.work, set=overrides, device="cpu")
+        return mia_eval.audit(path, private=private, out=options.work, set=overrides, device=options.device)
 
 
 def show(path, plain, **reports):
     """Each report's time beside the plain one, and its gain in logarithmic rank over the first report."""
     ranks = [np.log([person.rank for person in report.inversion.classes]) for report in reports.values()]
-    print(f"{path.stem}, against {plain:.0f} s")
+    print(f"{path.stem}, against {plain:.1f} s")
     for (name, report), gains in zip(reports.items(), ranks[0] - ranks, strict=True):
         (one,) = report.inversion.attacks
         gain = "{:+.2f} ({:+.2f} to {:+.2f})".format(gains.mean(), *mean_interval(gains)) if gains.any() else ""
-        pace = f"{one.seconds:.0f} s ({plain / one.seconds:.1f}×)"
+        pace = f"{one.seconds:.1f} s ({plain / one.seconds:.1f}×)"
         print(f"| {name} | {one.rank1:.0%} / {one.rank5:.0%} | {pace} | {gain} |", flush=True)
 
 
@@ -55,6 +67,7 @@ def main():
     parser.add_argument("--data", type=Path, required=True, help="lfw-112.zip")
     parser.add_argument("--work", type=Path, default=Path("runs/sooner"))
     parser.add_argument("--dropping", action="store_true", help="Weigh the default against its 20 whole searches.")
+    parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     for path in options.models:
         if options.dropping:
@@ -63,7 +76,9 @@ def main():
             continue
         published = attacked(path, options, preset="published-taa", candidates=1, final_views=0)
         spelt = published.provenance.profile["inversion"]["attacks"][0]
-        plain = baseline_seconds(path, published.model, spelt, len(published.inversion.classes))
+        plain = baseline_seconds(
+            path, published.model, spelt, len(published.inversion.classes), Host.choose(options.device)
+        )
         quick, posterior = attacked(path, options, candidates=1), attacked(path, options, name="posterior")
         show(path, plain, published=published, default=quick, posterior=posterior)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from dataclasses import replace
 from functools import cache, partial
 
 import torch
@@ -22,6 +23,7 @@ from mia_eval.sdk import (
     TargetView,
     Weights,
 )
+from mia_eval.support.precision import true_float32
 from mia_eval.target.access import Client, Target
 from mia_eval.target.classifier import Classifier, Preprocessing
 from mia_eval.target.cuts import cut_at, operations
@@ -29,6 +31,7 @@ from mia_eval_builtin import PPA, RMLE, TAA
 from mia_eval_builtin.priors.stylegan2_network import StyleGAN2Prior
 
 STEPS = 3
+TF32 = "baseline with TF32"
 ARCHITECTURES = {"resnet18": 50, "densenet121": 10, "vit_tiny_patch16_224": 10}  # with the views on a CPU
 
 
@@ -61,30 +64,44 @@ def throughput(device, dtype):
     return max(work / seconds for work, seconds in race(runners, device, 5).items())
 
 
-def step(host, arch, size, candidates, views, repeats):
+def with_tf32(runners, host):
+    """On CUDA, the baseline also runs as PyTorch would by default, with its convolutions rounded to TF32."""
+    rounded = torch.backends.cudnn.flags(enabled=True, allow_tf32=True)(runners["baseline"])
+    return runners | ({TF32: rounded} if host.device.type == "cuda" else {})
+
+
+def step(host, arch, size, candidates, views, repeats, stylegan2=None):
     torch.manual_seed(0)
     model = build(arch, 100, size).eval().requires_grad_(False).to(host.device)
-    prior = FramedPrior(mia_eval.load_prior("linear", device=str(host.device)), size, host.device)
+    if stylegan2:
+        prior, plain = both_stylegan2s(host, stylegan2, size)
+    else:
+        prior = FramedPrior(mia_eval.load_prior("linear", device=str(host.device)), size, host.device)
+        plain = prior.decode
     rng, labels = Streams.keyed(range(candidates), host.device), torch.arange(candidates, device=host.device)
     latents = prior.sample(rng, 1)
     attack = PPA(preset="published", steps=STEPS, smoother=TAA(samples=views))
     runners = {
-        "baseline": partial(
-            baseline.ppa_with_taa, model, prior.decode, latents, labels, size=size, views=views, steps=STEPS
-        )
+        "baseline": partial(baseline.ppa_with_taa, model, plain, latents, labels, size=size, views=views, steps=STEPS)
     }
     for bfloat16 in {False, host.has_bfloat16}:
         classifier = Classifier(model, Preprocessing(size, (0.5,) * 3, (0.5,) * 3))
         target = Target.prepare(classifier, prior.images(prior.sample(rng[:1], 16)), bfloat16=bfloat16)
         view = TargetView(target, attack.access)
-        context = InversionContext(prior=prior, public=None, artefacts={}, rng=rng, target=view, classes=labels)
+        own = replace(host, keeps_float32=not bfloat16)
+        context = InversionContext(
+            prior=prior, public=None, artefacts={}, rng=rng, host=own, target=view, classes=labels
+        )
         runners[target.tuned.precision] = partial(
             context.descend, attack.stage(context, latents, attack.objective(context, labels))
         )
-    seconds = {name: whole / STEPS for name, whole in race(runners, host.device, repeats).items()}
-    show(f"PPA + TAA step, {arch} at {size}, {candidates} candidates, {views} views", seconds)
+    seconds = {name: whole / STEPS for name, whole in race(with_tf32(runners, host), host.device, repeats).items()}
+    named = f"StyleGAN2 of {stylegan2.resolution} pixels" if stylegan2 else "bundled prior"
+    show(f"PPA + TAA step, {arch} at {size}, {named}, {candidates} candidates, {views} views", seconds)
+    if stylegan2:
+        return
     work = 2 * operations(classifier, prior.images(latents[:1])) * candidates * views  # there, and back to the input
-    for name in seconds.keys() - {"baseline"}:
+    for name in seconds.keys() - {"baseline", TF32}:
         peak = throughput(host.device, getattr(torch, name))
         share, bound = work / seconds[name] / peak, seconds["baseline"] * peak / work
         print(
@@ -110,18 +127,23 @@ def reconstruction(host, split, steps, repeats):
             prior=prior, public=None, artefacts={}, rng=rng, client=view, mismatch=feature_error
         )
         runners[client.tuned.precision] = partial(attack.run, context, sent)
-    show(f"rmle at {split}, 40 images, {steps} steps", race(runners, host.device, repeats))
+    show(f"rmle at {split}, 40 images, {steps} steps", race(with_tf32(runners, host), host.device, repeats))
+
+
+def both_stylegan2s(host, parameters, size):
+    """Our prior, and the baseline's `decode`."""
+    generator = StyleGAN2Prior(parameters, Weights("random", "none", "")).to(host.device)
+    prior = FramedPrior(generator, size, host.device)
+    tensors = {name: tensor.to(host.device) for name, tensor in parameters.tensors.items()}
+    return prior, lambda latents: prior.frame(baseline.stylegan2(tensors, latents))
 
 
 def alignment(host, parameters, size, repeats):
-    generator = StyleGAN2Prior(parameters, Weights("random", "none", "")).to(host.device)
-    prior, rng = FramedPrior(generator, size, host.device), Streams.keyed([0], host.device)
-    tensors = {name: tensor.to(host.device) for name, tensor in parameters.tensors.items()}
+    (prior, plain), rng = both_stylegan2s(host, parameters, size), Streams.keyed([0], host.device)
     latents, gradients, scores = prior.sample(rng, 1), rng.normal(3, size, size), {}
+    chunk = 32 if parameters.resolution <= 256 else 4  # what fits in memory
     ways = {
-        "baseline": lambda: baseline.alignment(
-            lambda w: prior.frame(baseline.stylegan2(tensors, w)), latents[0], gradients[0]
-        ),
+        "baseline": lambda: baseline.alignment(plain, latents[0], gradients[0], chunk),
         "ours": lambda: mia_eval.alignment_score(prior.decode, latents, gradients),
     }
     runners = {name: lambda name=name: scores.update({name: float(ways[name]())}) for name in ways}
@@ -132,10 +154,15 @@ def alignment(host, parameters, size, repeats):
 
 
 def show(title, seconds):
-    ratios = [f"{name} {value:.2f} s ({seconds['baseline'] / value:.2f}×)" for name, value in seconds.items()]
-    print(f"{title}: {', '.join(ratios)}", flush=True)
+    def told(name):
+        others = f", {seconds[TF32] / seconds[name]:.2f}× the TF32 one" if TF32 in seconds else ""
+        ratios = "" if name in ("baseline", TF32) else f" ({seconds['baseline'] / seconds[name]:.2f}×{others})"
+        return f"{name} {seconds[name]:.3g} s{ratios}"
+
+    print(f"{title}: {', '.join(map(told, seconds))}", flush=True)
 
 
+@true_float32()  # as in an audit
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device")
@@ -144,18 +171,24 @@ def main():
     parser.add_argument("--archs", nargs="+", default=ARCHITECTURES)
     options = parser.parse_args()
     host = Host.choose(options.device)
-    print(f"torch {torch.__version__} on {host.device}, {torch.get_num_threads()} threads")
+    is_cuda = host.device.type == "cuda"
+    name = torch.cuda.get_device_name(host.device) if is_cuda else host.device
+    print(f"torch {torch.__version__} on {name}, {torch.get_num_threads()} threads")
     if options.only in (None, "step"):
         for arch in options.archs:
             views, few = (ARCHITECTURES.get(arch, 10), 8) if host.device.type == "cpu" else (50, 20)
             step(host, arch, 64, 20, views, options.repeats)
             step(host, arch, 224, few, views, options.repeats)
+        full = random_stylegan2(1024) if is_cuda else random_stylegan2(64, channel_base=2048)
+        step(host, "resnet18", 224 if is_cuda else 64, 10, 2, options.repeats, full)
     if options.only in (None, "reconstruction"):
         for split in ("layer2", "layer4"):
             reconstruction(host, split, 20, options.repeats)
     if options.only in (None, "alignment"):
         alignment(host, random_stylegan2(64, channel_base=2048), 64, options.repeats)
         alignment(host, random_stylegan2(256, channel_base=2048), 224, options.repeats)
+        if is_cuda:
+            alignment(host, random_stylegan2(1024), 224, 1)
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ from mia_eval.support.console import progress
 from mia_eval.support.errors import InputError, Unavailable
 from mia_eval.support.files import existing_file, package_folder
 from mia_eval.support.host import Host, Weights
+from mia_eval.support.precision import draws_in_bfloat16
 from mia_eval.support.products import FrozenLinear, freeze_linears
 from mia_eval.support.rehearsal import rehearsed
 from mia_eval.support.tensors import Tensors, read_weights, tensors_sha256
@@ -88,6 +89,7 @@ __all__ = [
     "Weights",
     "call_factory",
     "chooser",
+    "draws_in_bfloat16",
     "evolve",
     "existing_file",
     "freeze_linears",

@@ -4,6 +4,8 @@ import math
 import os
 import pickle
 import shutil
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,9 +15,9 @@ from hypothesis import strategies as st
 
 import mia_eval
 from mia_eval import InputError
-from mia_eval.sdk import Unavailable
+from mia_eval.sdk import FramedPrior, Host, InversionContext, Stage, Streams, Unavailable, draws_in_bfloat16
 from mia_eval_builtin.priors.stylegan2_files import read_generator
-from tests.helpers import REFERENCE
+from tests.helpers import CPU, REFERENCE
 from tests.test_model_files import Trap
 
 PKL = REFERENCE / "stylegan2-32.pkl"
@@ -152,3 +154,45 @@ def test_a_failed_download_leaves_nothing_in_the_cache(server, tmp_path, folder,
     with pytest.raises(Unavailable, match=message):
         load("ffhq", url=f"{server.url}/{folder}")
     assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+
+
+def searched(prior, **host):
+    """The first image that a search draws, that image as it is handed in, and where the search ends."""
+    framed, rng, drawn = FramedPrior(prior, 32, CPU), Streams.keyed(range(2)), []
+    context = InversionContext(
+        prior=framed,
+        public=None,
+        artefacts={},
+        rng=rng,
+        target=SimpleNamespace(batch=2),
+        classes=None,
+        host=Host(CPU, **host),
+    )
+    start, goal = framed.sample(rng, 1), framed.images(framed.sample(rng, 1))
+    stage = Stage(
+        name="test",
+        start={"latents": start},
+        render=lambda step: drawn.append(framed.decode(step["latents"])) or drawn[-1],
+        loss=lambda images, rows: (images - goal[rows]).square().sum((1, 2, 3)),
+        steps=20,
+        optimiser=partial(torch.optim.Adam, lr=0.02),
+    )
+    losses = context.descend(stage).losses
+    return drawn[0].detach(), framed.decode(start), losses[:, -1] / losses[:, 0]
+
+
+def test_only_a_search_draws_in_bfloat16_and_it_gets_as_far(monkeypatch):
+    monkeypatch.setattr(Host, "has_bfloat16", True)
+    (rough, handed_in, left), (exact, same, exactly_left) = searched(load()), searched(load(), keeps_float32=True)
+    assert torch.equal(exact, same) and torch.equal(handed_in, exact) and rough.dtype == torch.float32
+    assert 1e-4 < (rough - exact).std() / exact.std() < 0.03
+    assert exactly_left.max() < 0.8 and left.tolist() == pytest.approx(exactly_left.tolist(), rel=0.05)
+
+
+def test_a_generator_that_disagrees_in_bfloat16_stays_in_float32(monkeypatch):
+    monkeypatch.setattr(Host, "has_bfloat16", True)
+    prior = load()
+    decode = prior.decode
+    prior.decode = lambda latents: decode(latents) * (0.8 if draws_in_bfloat16() else 1)
+    drawn, handed_in, _ = searched(prior)
+    assert torch.equal(drawn, handed_in)

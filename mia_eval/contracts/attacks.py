@@ -22,6 +22,7 @@ from mia_eval.search.descent import Descent, ImageLoss, Stage, descend
 from mia_eval.search.streams import Streams
 from mia_eval.support.host import Host, Weights
 from mia_eval.support.options import Options
+from mia_eval.support.precision import drawing
 from mia_eval.support.tensors import Tensors
 from mia_eval.target.access import Access, ClientView, Target, TargetView, View
 from mia_eval.target.classifier import Classifier, Preprocessing
@@ -79,6 +80,10 @@ class Context:
         """The same, for a search of other rows."""
         return replace(self, rng=rng)
 
+    def descend(self, stage: Stage, rng: Streams | None = None) -> Descent:
+        with drawing(bfloat16=self.host.uses_bfloat16 and self.prior.agrees_in_bfloat16):
+            return descend(stage, rng or self.rng, render_batch=self.prior.batch, loss_batch=self.view.batch)
+
 
 @dataclass(frozen=True, kw_only=True)
 class InversionContext(Context):
@@ -102,11 +107,7 @@ class InversionContext(Context):
             network.to(self.prior.device).eval().requires_grad_(False), Preprocessing(size, (0.5,) * 3, (0.5,) * 3)
         )
         probe = self.prior.images(self.prior.sample(Streams.keyed(["probe"], self.prior.device), 8))
-        bfloat16 = self.host.has_bfloat16 and not self.host.keeps_float32
-        return TargetView(Target.prepare(classifier, probe, bfloat16=bfloat16), set(Access))
-
-    def descend(self, stage: Stage, rng: Streams | None = None) -> Descent:
-        return descend(stage, rng or self.rng, render_batch=self.prior.batch, loss_batch=self.target.batch)
+        return TargetView(Target.prepare(classifier, probe, bfloat16=self.host.uses_bfloat16), set(Access))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,9 +120,6 @@ class ReconstructionContext(Context):
     @property
     def view(self) -> View:
         return self.client
-
-    def descend(self, stage: Stage, rng: Streams | None = None) -> Descent:
-        return descend(stage, rng or self.rng, render_batch=self.prior.batch, loss_batch=self.client.batch)
 
 
 class Artefact(Options):

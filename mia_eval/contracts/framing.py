@@ -11,6 +11,7 @@ from mia_eval.data.pixels import resize
 from mia_eval.search.descent import Stage, descend
 from mia_eval.search.streams import Streams
 from mia_eval.support.batches import fit_batch, map_batches
+from mia_eval.support.precision import BFLOAT16, Behaviour, drawing
 
 
 @dataclass(frozen=True)
@@ -102,4 +103,12 @@ class FramedPrior:
 
     @cached_property
     def batch(self) -> int:
-        return fit_batch(self.decode, self.source.from_standard(self.origin(1)))
+        return fit_batch(drawing(bfloat16=False)(self.decode), self.source.from_standard(self.origin(1)))
+
+    @cached_property
+    def agrees_in_bfloat16(self) -> bool:
+        if not self.source.has_bfloat16:
+            return False
+        probe = self.sample(Streams.keyed(["probe"], self.device), min(4, self.batch))
+        exact, rough = (Behaviour.of(drawing(bfloat16=half)(self.decode), probe) for half in (False, True))
+        return rough.agrees_with(exact, BFLOAT16)

@@ -26,6 +26,7 @@ class Prior(nn.Module, ABC):
     step_size: float  # the Adam learning rate that suits the latents
     crop: float = 1.0  # the central share of its images that shows what a classifier is usually shown
     is_linear: bool = False  # then one Jacobian serves every point
+    has_bfloat16: bool = False  # then `decode` heeds `draws_in_bfloat16()`, and still returns float32
     classes: int = 0  # a conditional prior draws the class whose value, among the last of its noise, is the largest
 
     @abstractmethod

@@ -33,7 +33,7 @@ from mia_eval.support.console import note, printable
 from mia_eval.support.errors import Unavailable, some
 from mia_eval.support.files import StrPath
 from mia_eval.support.heap import holding_memory
-from mia_eval.support.host import true_float32
+from mia_eval.support.precision import true_float32
 from mia_eval.support.rehearsal import rehearsing
 
 

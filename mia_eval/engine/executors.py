@@ -18,7 +18,8 @@ from mia_eval.engine.store import timed
 from mia_eval.engine.work import Ground, Job
 from mia_eval.support.errors import InputError, gist
 from mia_eval.support.heap import holding_memory
-from mia_eval.support.host import Host, true_float32
+from mia_eval.support.host import Host
+from mia_eval.support.precision import true_float32
 from mia_eval.support.resume import Resume
 from mia_eval.support.tensors import Tensors
 

@@ -12,7 +12,7 @@ from mia_eval.contracts.framing import FramedPrior
 from mia_eval.support.batches import fit_batch, in_batches
 from mia_eval.support.errors import InputError
 from mia_eval.support.heap import holding_memory
-from mia_eval.support.host import true_float32
+from mia_eval.support.precision import true_float32
 from mia_eval.support.rehearsal import rehearsed
 
 Decode = Callable[[Tensor], Tensor]

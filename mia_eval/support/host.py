@@ -3,7 +3,7 @@
 import os
 import urllib.request
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from http.client import HTTPException
 from pathlib import Path
@@ -67,9 +67,13 @@ class Host:
             return torch.cuda.get_device_capability(self.device)[0] >= 8
         return self.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
+    @property
+    def uses_bfloat16(self) -> bool:
+        return self.has_bfloat16 and not self.keeps_float32
+
     def autocast(self) -> torch.autocast:
         """For training: bfloat16 where the hardware has it."""
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.has_bfloat16 and not self.keeps_float32)
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.uses_bfloat16)
 
     def download(self, url: str, *, licence: str) -> Path:
         """The cached copy of a published file, fetched if need be."""
@@ -138,11 +142,6 @@ class Host:
 
 def cache_folder() -> Path:
     return Path(os.environ.get("MIA_EVAL_CACHE") or user_cache_path("mia-eval"))
-
-
-def true_float32() -> AbstractContextManager[object]:
-    """By default, CUDA rounds the inputs of a float32 convolution to TF32's ten bits."""
-    return torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False)
 
 
 def _described(name: str, size: int, licence: str) -> str:

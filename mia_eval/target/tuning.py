@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, fx, nn
-from torch.nn import functional as F
 
+from mia_eval.support.precision import BFLOAT16, EXACT, Behaviour
 from mia_eval.target import rewrites
 from mia_eval.target.classifier import Classifier
 from mia_eval.target.packing import pack_weights
@@ -23,9 +23,6 @@ REWRITES = (
     rewrites.dense_convolutions,
     pack_weights,
 )
-# The largest relative error of the outputs, and the least mean cosine between the input gradients.
-_EXACT = (1e-3, 0.999)
-_BFLOAT16 = (0.05, 0.9)
 
 
 @dataclass(frozen=True)
@@ -51,21 +48,21 @@ class _InFloat32(nn.Module):
 
 def tune(classifier: Classifier, probe: Tensor, *, bfloat16: bool, tap_is_head: bool = False) -> Tuned:
     """Apply each exact rewrite and, if asked, drop to bfloat16. `probe` holds a few public images."""
-    reference = _behaviour(classifier, probe)
+    reference = Behaviour.of(classifier, probe)
 
     def tried(base: Classifier, change: Callable[[Classifier], Classifier], limits: tuple[float, float]) -> Classifier:
         with suppress(Exception):  # any network may refuse to be traced, reordered or cast
             changed = change(replace(base, network=deepcopy(base.network)))
-            if _agree(_behaviour(changed, probe), reference, *limits):
+            if Behaviour.of(changed, probe).agrees_with(reference, limits):
                 return changed
         return base
 
-    if (exact := tried(classifier, rewrite_all, _EXACT)) is classifier:
+    if (exact := tried(classifier, rewrite_all, EXACT)) is classifier:
         for rewrite in REWRITES:
-            exact = tried(exact, rewrite, _EXACT)
+            exact = tried(exact, rewrite, EXACT)
     if not bfloat16 or classifier.tap is None:  # with no known head, none could be kept in float32
         return Tuned(exact, exact)
-    return Tuned(exact, tried(exact, lambda copy: _halved(copy, tap_is_head), _BFLOAT16))
+    return Tuned(exact, tried(exact, lambda copy: _halved(copy, tap_is_head), BFLOAT16))
 
 
 def rewrite_all(classifier: Classifier) -> Classifier:
@@ -82,20 +79,3 @@ def _halved(classifier: Classifier, tap_is_head: bool) -> Classifier:
     if head is not None:
         network.set_submodule(tap, _InFloat32(head))
     return replace(classifier, dtype=torch.bfloat16)
-
-
-def _behaviour(classifier: Classifier, probe: Tensor) -> tuple[Tensor, Tensor]:
-    images = probe.clone().requires_grad_()
-    with torch.enable_grad():
-        outputs = classifier(images)
-        if not outputs.requires_grad:
-            return outputs, torch.zeros_like(probe)
-        direction = torch.randn(outputs.shape, generator=torch.Generator().manual_seed(0)).to(outputs.device)
-        return outputs.detach(), torch.autograd.grad(outputs, images, direction)[0]
-
-
-def _agree(changed: tuple[Tensor, Tensor], reference: tuple[Tensor, Tensor], error: float, cosine: float) -> bool:
-    # Measured against the spread, since a large common shift of the logits would hide any error.
-    outputs_agree = (changed[0] - reference[0]).norm() <= error * (reference[0] - reference[0].mean()).norm()
-    gradients = (F.normalize(side[1].flatten(1), eps=1e-30) for side in (changed, reference))
-    return bool(outputs_agree and torch.mul(*gradients).sum(1).mean() >= cosine)

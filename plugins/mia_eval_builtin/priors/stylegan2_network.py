@@ -1,6 +1,7 @@
-"""StyleGAN2's generator (Karras et al. 2020): float32, constant noise, the skip architecture.
+"""StyleGAN2's generator (Karras et al. 2020): constant noise, and the skip architecture.
 
 Modulation scales a convolution's inputs and outputs, not its weights, so that one plain convolution serves a batch.
+In a search the feature maps may be bfloat16. Styles and the sum of colours are always float32.
 Its buffers keep their link to the tensors that they were made from, so training builds one at every step.
 """
 
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.forward_ad import make_dual, unpack_dual
 from torch.nn import functional as F
 
-from mia_eval.sdk import Prior, Tensors, Weights
+from mia_eval.sdk import Prior, Tensors, Weights, draws_in_bfloat16
 from mia_eval_builtin.priors.stylegan2_steps import SLOPE, Convolve, Finish, Push, sloped
 
 _GAIN = math.sqrt(2)
@@ -89,7 +90,8 @@ class _Layer(nn.Module):
         is_trained = self.weight.requires_grad
         convolve, finish = (Convolve.forward, Finish.forward) if is_trained else (Convolve.apply, Finish.apply)
         style = self.style(latents)[:, None, None]
-        return finish(self._filtered(features * style, convolve), self._scale(style), self.bias, self.noise, self.clamp)
+        scale, bias, noise = (term.to(features.dtype) for term in (self._scale(style), self.bias, self.noise))
+        return finish(self._filtered(features * style.to(features.dtype), convolve), scale, bias, noise, self.clamp)
 
     def push(self, stack: Tensor, latents: Tensor) -> Tensor:
         """As `forward`, on stacks of a value and its tangents. It overwrites the first."""
@@ -107,9 +109,10 @@ class _Layer(nn.Module):
         return _GAIN * (F.linear(style.square(), self.energy) + 1e-8).rsqrt()
 
     def _filtered(self, features: Tensor, convolve: Callable[..., Tensor]) -> Tensor:
+        weight = self.weight.to(features.dtype)
         if not self.upsamples:
-            return convolve(features, self.weight, False, 1, 1, 1)
-        return convolve(convolve(features, self.weight, True, 2, 0, 1), self.blur, False, 1, 1, len(self.blur))
+            return convolve(features, weight, False, 1, 1, 1)
+        return convolve(convolve(features, weight, True, 2, 0, 1), self.blur.to(weight), False, 1, 1, len(self.blur))
 
 
 class _ToRGB(nn.Module):
@@ -137,14 +140,15 @@ class _ToRGB(nn.Module):
         return colours
 
     def _mixed(self, features: Tensor, style: Tensor) -> Tensor:
-        colours = features.flatten(-3, -2) @ (self.weight * style[:, None]).mT
-        return colours.mT.unflatten(-1, features.shape[-3:-1])
+        colours = features.flatten(-3, -2) @ (self.weight * style[:, None]).mT.to(features.dtype)
+        return colours.to(style.dtype).mT.unflatten(-1, features.shape[-3:-1])
 
 
 class StyleGAN2Prior(Prior):
     """Latents are w, as N×512. Extended latents are W+, as N×slots×512."""
 
     step_size = 0.005
+    has_bfloat16 = True
     constant: Tensor
 
     def __init__(
@@ -236,11 +240,13 @@ class StyleGAN2Prior(Prior):
     def decode_on(self, canvas: Tensor, latents: Tensor, offsets: Sequence[Tensor] = ()) -> Tensor:
         styles = self.extend(latents).unbind(1)
         features, images = canvas.movedim(1, 3).contiguous(), None
+        features = features.bfloat16() if draws_in_bfloat16() else features
         for slot, layer in enumerate(self.layers):
             features = layer(features, styles[slot])
             if slot % 2 == 0:  # the end of a block
                 images = self._joined(images, self.colours[slot // 2](features, styles[slot + 1]))
-                features = features + offsets[slot // 2].movedim(1, 3) if slot // 2 < len(offsets) else features
+                if slot // 2 < len(offsets):
+                    features = features + offsets[slot // 2].movedim(1, 3).to(features.dtype)
         assert images is not None
         return (images.expand(-1, 3, -1, -1) + 1) / 2
 
