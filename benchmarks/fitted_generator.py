@@ -5,17 +5,17 @@ import time
 from pathlib import Path
 
 import torch
-from facenet_pytorch import MTCNN
 from torchvision.utils import save_image
 
 import mia_eval
+from mia_eval.data.faces import face_detector
 from mia_eval.sdk import ImageSet, Streams, load_photos, resize
 
 SIZE, SAMPLES = 32, 200
 
 
 def describe(title, images):
-    detector = MTCNN(min_face_size=40)
+    detector = face_detector(40)
     confidence = (detector.detect(image.permute(1, 2, 0))[1][0] or 0 for image in 255 * resize(images, 96))
     share = sum(one > 0.9 for one in confidence) / len(images)
     print(f"{title}: a face in {share:.0%}, spread {images.std(0).mean():.3f}", flush=True)

@@ -37,6 +37,7 @@ from mia_eval.support.console import progress
 from mia_eval.support.errors import InputError, Unavailable
 from mia_eval.support.files import existing_file, package_folder
 from mia_eval.support.host import Host, Weights
+from mia_eval.support.old_torch_files import as_archive
 from mia_eval.support.precision import draws_in_bfloat16
 from mia_eval.support.products import FrozenLinear, freeze_linears
 from mia_eval.support.rehearsal import rehearsed
@@ -87,6 +88,7 @@ __all__ = [
     "Training",
     "Unavailable",
     "Weights",
+    "as_archive",
     "call_factory",
     "chooser",
     "draws_in_bfloat16",

@@ -1,4 +1,5 @@
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import dlib
@@ -100,6 +101,7 @@ def test_lpips_agrees_with_its_package_on_the_real_weights(monkeypatch):
         backbone = vgg16()
     backbone.load_state_dict(stored, strict=False, assign=True)
     monkeypatch.setattr(lpips.pretrained_networks.tv, "vgg16", lambda **_: backbone)
+    monkeypatch.setattr(torch, "load", partial(torch.load, weights_only=False))  # for the package's own old file
     first, second = (load_photos(ImageSet.samples().photos[:4], 64) / 255).chunk(2)
     expected = lpips.LPIPS(net="vgg", verbose=False)(2 * first - 1, 2 * second - 1).flatten().tolist()
     assert distance(first, second) == pytest.approx(expected, abs=1e-4)

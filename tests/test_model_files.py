@@ -92,7 +92,7 @@ def test_a_function_kept_in_a_known_layer_runs_only_if_trusted(tmp_path):
 
 def test_programs_need_trust_and_are_audited_without_splits(tmp_path, cli):
     with warnings.catch_warnings(action="ignore"):
-        torch.jit.save(torch.jit.script(small_network()), tmp_path / "script.pt")
+        torch.jit._script.script(small_network()).save(str(tmp_path / "script.pt"))
         torch.export.save(torch.export.export(small_network(), (random_images(4, 32),)), tmp_path / "model.pt2")
     for name, kind in (("script.pt", "TorchScript"), ("model.pt2", ".pt2")):
         refused(cli("inspect", tmp_path / name), kind, "--trust-model")
@@ -194,6 +194,24 @@ def test_a_file_that_is_not_a_model(cli, tmp_path, content, cause):
 def test_too_many_classes_are_refused():
     with pytest.raises(InputError, match="limit of 1,000,000 classes"):
         mia_eval.inspect(nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 1_000_001)))
+
+
+def test_the_format_before_torch_1_6_reads_as_the_newer_one(tmp_path):
+    values = torch.arange(24.0).view(4, 6)
+    kinds = (torch.half, torch.bfloat16, torch.double, torch.long, torch.uint8, torch.bool)
+    stored = {f"layer.{at}": (values + at).to(kinds[at % 6]) for at in range(200)}
+    stored |= {"whole": values, "view": values.T[1:3], "empty": torch.zeros(0), "parameter": nn.Parameter(values)}
+    torch.save(stored | {"epoch": 3, "best": None}, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
+    found = read_weights(tmp_path / "old.pt", "weights")
+    assert (found.pop("epoch"), found.pop("best")) == (3, None)
+    torch.testing.assert_close(found, stored, rtol=0, atol=0)
+
+
+def test_a_whole_model_in_that_format_needs_trust(tmp_path):
+    torch.save(small_network(), tmp_path / "old.pt", _use_new_zipfile_serialization=False)
+    with pytest.raises(InputError, match="--trust-model"):
+        mia_eval.inspect(tmp_path / "old.pt")
+    assert mia_eval.inspect(tmp_path / "old.pt", trust_model=True).classes == 10
 
 
 WHOLE = [saved(WEIGHTS), saved(small_network()), save(WEIGHTS), saved(WEIGHTS, _use_new_zipfile_serialization=False)]

@@ -112,7 +112,7 @@ def own_class(network, path):
 
 
 def torchscript(network, path):
-    torch.jit.save(torch.jit.trace(network, torch.zeros(1, 3, 64, 64)), path)
+    torch.jit._trace.trace(network, torch.zeros(1, 3, 64, 64)).save(str(path))
     return {"trust_model": True}
 
 

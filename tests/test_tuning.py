@@ -13,6 +13,7 @@ from torchvision import models
 import mia_eval
 from mia_eval.networks.catalogue import build
 from mia_eval.sdk import Access, ClientView, TargetView, in_batches
+from mia_eval.support.precision import true_float32
 from mia_eval.target.access import AccessError, Client, Target
 from mia_eval.target.classifier import Classifier, Preprocessing
 from mia_eval.target.cuts import cut_at
@@ -181,3 +182,22 @@ def test_a_batch_that_does_not_fit_is_halved():
         return list(range(20))[part]
 
     assert [item for part in in_batches(work, 20, 16) for item in part] == list(range(20))
+
+
+@pytest.mark.parametrize("asked", ["nothing", "high", "medium", "by the newer switches"])
+def test_float32_is_true_whatever_the_caller_asked_and_their_choice_is_restored(asked):
+    backends = torch.backends
+    switches = [backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn.matmul]
+    with true_float32():  # it undoes this test's own choices
+        backends.cudnn.allow_tf32 = True
+        if asked in ("high", "medium"):
+            torch.set_float32_matmul_precision(asked)
+        elif asked != "nothing":
+            backends.cudnn.conv.fp32_precision, backends.cuda.matmul.fp32_precision = "ieee", "tf32"
+        before = [switch.fp32_precision for switch in switches]
+        with true_float32():
+            assert {switch.fp32_precision for switch in switches} == {"ieee"}
+            assert (backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()) == (False, "highest")
+        assert [switch.fp32_precision for switch in switches] == before
+        if asked in ("high", "medium"):
+            assert (backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()) == (True, asked)

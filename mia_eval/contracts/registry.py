@@ -6,7 +6,7 @@ from functools import cache
 from inspect import isfunction
 from pathlib import Path
 from types import CodeType
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -16,12 +16,10 @@ from mia_eval.support.errors import InputError, some, suggest
 from mia_eval.support.files import digest, file_sha256
 from mia_eval.support.options import Options, explain
 
-P = TypeVar("P", bound=Plugin)
-
 _LIBRARIES = ("mia_eval", "pydantic", "builtins", "abc", "typing")
 
 
-def chooser(base: type[P]) -> Callable[[object], P | None]:
+def chooser[P: Plugin](base: type[P]) -> Callable[[object], P | None]:
     """A validator that turns a name, or `{name: ..., option: ...}`, into a plugin of this kind."""
 
     def choose(choice: object) -> P | None:
@@ -46,7 +44,7 @@ def chooser(base: type[P]) -> Callable[[object], P | None]:
     return choose
 
 
-def create(base: type[P], choice: str | Mapping[str, Any], where: str) -> P:
+def create[P: Plugin](base: type[P], choice: str | Mapping[str, Any], where: str) -> P:
     try:
         plugin = chooser(base)(choice)
     except ValidationError as error:

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mia_eval.data.pixels import resize, to_float
+from mia_eval.support.tensors import read_weights
 
 SIDE = 256  # the side at which photographs are searched and cut
 
@@ -50,18 +53,24 @@ class FaceAligner:
 
 
 @cache
-def _detector() -> Any:
-    from facenet_pytorch import MTCNN  # slow to import
+def face_detector(smallest: int) -> Any:
+    """MTCNN would read its own weights, but they are in a format that `torch.load` refuses."""
+    from facenet_pytorch.models import mtcnn  # slow to import
 
-    with torch.random.fork_rng(devices=[]):
-        return MTCNN(min_face_size=SIDE // 8).eval()
+    stages = {name: partial(getattr(mtcnn, name), pretrained=False) for name in ("PNet", "RNet", "ONet")}
+    with torch.random.fork_rng(devices=[]), patch.multiple(mtcnn, **stages):  # type: ignore[call-overload]
+        detector = mtcnn.MTCNN(min_face_size=smallest)
+    for name, stage in detector.named_children():
+        stage.load_state_dict(read_weights(Path(mtcnn.__file__).parents[1] / "data" / f"{name}.pt", "MTCNN's weights"))
+    return detector.eval()
 
 
 def _place(image: Tensor, aspect: float) -> Any:
     """The 2×3 map from an aligned face to the square image, or None. Of several faces, a large central one wins."""
     across, down = min(1, aspect), min(1, 1 / aspect)
     restored = resize(to_float(image.cpu())[None], (round(SIDE * down), round(SIDE * across)))[0]
-    boxes, confidence, marks = _detector().detect(restored.clamp(0, 1).mul(255).permute(1, 2, 0), landmarks=True)
+    pixels = restored.clamp(0, 1).mul(255).permute(1, 2, 0)
+    boxes, confidence, marks = face_detector(SIDE // 8).detect(pixels, landmarks=True)
     if boxes is None:
         return None
     points = (marks.astype(float) @ [1, 1j] - SIDE * (across + down * 1j) / 2) / (SIDE / 2)

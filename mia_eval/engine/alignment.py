@@ -49,7 +49,7 @@ def measure_alignment(
     if label and isinstance(attack := outcomes[label].attack, GradientAttack):
         path = outcomes[label].tensors["path"][: options.samples].to(device)
         marks = np.unique(np.linspace(0, path.shape[1] - 1, options.points).round().astype(int))
-        path, done = path[:, marks], marks / max(1, path.shape[1] - 1)
+        path, done = path[:, marks.tolist()], marks / max(1, path.shape[1] - 1)
         rng = session.streams("alignment", classes[: len(path)])
         made = outcomes[label].artefacts
         job = Job(task=attack, access=attack.access, rows=classes[: len(path)], rng=rng, artefacts=made)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from mia_eval.contracts.attacks import Attack, InversionAttack, ReconstructionAttack
 from mia_eval.contracts.base import Plugin
@@ -14,8 +14,6 @@ from mia_eval.contracts.registry import create
 from mia_eval.contracts.smoothers import Smoother
 from mia_eval.profile.schema import Profile
 from mia_eval.support.errors import InputError
-
-P = TypeVar("P", bound=Plugin)
 
 
 @dataclass(frozen=True)
@@ -94,7 +92,7 @@ def _specs(plugins: Sequence[Plugin] | Mapping[str, Plugin]) -> list[dict[str, A
     return [plugin.spec() for plugin in (plugins.values() if isinstance(plugins, Mapping) else plugins)]
 
 
-def _labelled(plugins: Sequence[P]) -> dict[str, P]:
+def _labelled[P: Plugin](plugins: Sequence[P]) -> dict[str, P]:
     totals, seen = Counter(plugin.name for plugin in plugins), Counter[str]()
     labelled = {}
     for plugin in plugins:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from threading import Lock
-from typing import Any, TypeVar
+from typing import Any
 from unittest.mock import patch
 
 from mia_eval.contracts.attacks import PublicImages
@@ -23,15 +23,13 @@ from mia_eval.support.precision import true_float32
 from mia_eval.support.resume import Resume
 from mia_eval.support.tensors import Tensors
 
-T = TypeVar("T")
-
 _RETRIES, _MOST_WAITING = 3, 256
 
 
 class Executor:
     """Runs each unit here, in turn."""
 
-    def map(self, calls: Sequence[Callable[[], T]]) -> list[T]:
+    def map[T](self, calls: Sequence[Callable[[], T]]) -> list[T]:
         """Make calls that spend their time in `perform`."""
         return [call() for call in calls]
 
@@ -47,7 +45,7 @@ class _OnRay(Executor):
         self._task = ray.remote(num_cpus=1, num_gpus=int(host.device.type == "cuda"), max_retries=_RETRIES)(_on_worker)
         self._sent: dict[object, tuple[Any, object]] = {}
 
-    def map(self, calls: Sequence[Callable[[], T]]) -> list[T]:
+    def map[T](self, calls: Sequence[Callable[[], T]]) -> list[T]:
         pool = ThreadPoolExecutor(_MOST_WAITING)
         try:
             return list(pool.map(lambda call: call(), calls))

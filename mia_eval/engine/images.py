@@ -44,7 +44,7 @@ class Data:
         if self.truth or self.public is None or len(self.public.photos) < 2:
             return self
         photos = self.public.photos
-        chosen = np.random.default_rng([seed, 3]).permutation(len(photos))[: min(count, len(photos) // 2)]
+        chosen = np.random.default_rng([seed, 3]).permutation(len(photos))[: min(count, len(photos) // 2)].tolist()
         taken = {photos[index].sha256: photos[index] for index in chosen}
         if not (rest := [photo for photo in photos if photo.sha256 not in taken]):
             return self

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -23,8 +22,6 @@ from mia_eval.measure.intervals import Floats
 from mia_eval.support.batches import in_batches, map_batches
 from mia_eval.support.console import progress
 from mia_eval.support.tensors import Tensors
-
-T = TypeVar("T")
 
 FEWEST_FOR_RANKS = 5  # with fewer people, even a perfect attack cannot reach p < 0.01
 _PHOTOS_A_CLASS = 32
@@ -161,6 +158,6 @@ class Gallery:
         return probes
 
 
-def evenly(items: Sequence[T], most: int) -> list[T]:
+def evenly[T](items: Sequence[T], most: int) -> list[T]:
     count = min(most, len(items))
     return [items[index * len(items) // count] for index in range(count)]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from mia_eval.contracts.base import Plugin
 from mia_eval.report.findings import Check, Fallback, WeightsUsed
@@ -10,9 +9,6 @@ from mia_eval.support.console import note, printable
 from mia_eval.support.errors import Unavailable
 from mia_eval.support.host import Weights
 from mia_eval.support.rehearsal import clock
-
-P = TypeVar("P", bound=Plugin)
-T = TypeVar("T")
 
 
 @dataclass
@@ -43,7 +39,7 @@ class Log:
         if entry not in self.weights:
             self.weights.append(entry)
 
-    def first_available(self, plugins: Sequence[P], load: Callable[[P], T]) -> tuple[P, T]:
+    def first_available[P: Plugin, T](self, plugins: Sequence[P], load: Callable[[P], T]) -> tuple[P, T]:
         """Go down a preference list, never silently. Raises `Unavailable` if it runs out."""
         missed: list[tuple[P, Unavailable]] = []
         for plugin in plugins:

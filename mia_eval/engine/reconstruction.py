@@ -75,7 +75,7 @@ class Inputs:
                     "holdout" if data.holdout else "private", list(probes.values())[:count], list(probes)[:count]
                 )
         images = data.holdout or data.private or data.inputs or ImageSet.samples()
-        photos = [images.photos[index] for index in rng.permutation(len(images.photos))[:count]]
+        photos = [images.photos[index] for index in rng.permutation(len(images.photos))[:count].tolist()]
         return cls(
             "holdout" if data.holdout else "private" if data.private else "public" if data.inputs else "samples", photos
         )

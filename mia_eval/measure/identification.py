@@ -67,7 +67,7 @@ def line_up_score(ranks: Integers, candidates: int, comparisons: int = 1) -> Sco
     return Scored(as_score(wins.mean(), chance), (as_score(low, chance), as_score(high, chance)))
 
 
-def p_value(observed: Floats, null: Floats) -> Floats:
+def p_value(observed: Floats | float, null: Floats) -> Floats:
     """Large values are extreme."""
     at_least = len(null) - np.searchsorted(np.sort(null), observed - 1e-9)
     return (1 + at_least) / (1 + len(null))
@@ -96,7 +96,7 @@ def identify(distances: Floats, labels: Integers, seed: int) -> Identification:
     return Identification(
         attacks=scored,
         best=max(range(attacks), key=lambda attack: (scored[attack].score, -ranks[attack].sum())),
-        p_value=float(p_value(-ranks.sum(1).min(), -null_rank.min(0))),
+        p_value=float(p_value(float(-ranks.sum(1).min()), -null_rank.min(0))),
         attack_p=np.array([p_value(-own.sum(), -null) for own, null in zip(ranks, null_rank, strict=True)]),
         ranks=ranks,
         similarity=similarity,

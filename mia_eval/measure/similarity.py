@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -43,7 +44,10 @@ def load_lpips(host: Host, weights: str | None = None) -> tuple[Callable[[Tensor
     import lpips  # slow to import
 
     with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
-        network = lpips.LPIPS(net="vgg", pnet_rand=True, verbose=False).requires_grad_(False)
+        network = lpips.LPIPS(net="vgg", pretrained=False, pnet_rand=True, verbose=False).requires_grad_(False)
+    own = read_weights(Path(lpips.__file__).parent / "weights/v0.1/vgg.pth", "LPIPS's weights")  # torch.load refuses it
+    for name, tensor in own.items():
+        network.get_parameter(name).copy_(tensor)
     stored = read_weights(path, _WHAT)
     try:
         network.net.load_state_dict(

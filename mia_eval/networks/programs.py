@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.jit import _serialization
 from torch.utils._pytree import tree_map
 
 from mia_eval.support.errors import InputError, gist
@@ -43,7 +44,7 @@ def load_trusted(path: Path, content: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
             if content == TORCHSCRIPT:
-                return torch.jit.load(file, map_location="cpu")
+                return _serialization.load(file, map_location="cpu")  # torch 2.16 has no public name for it
             if content == EXPORTED:
                 return _exported(torch.export.load(file))
             return torch.load(file, map_location="cpu", weights_only=False)

@@ -1,15 +1,12 @@
 """Batches that fit themselves to memory."""
 
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from mia_eval.support.heap import LARGEST_REUSED
 from mia_eval.support.rehearsal import Pace, rehearsing
-
-T = TypeVar("T")
 
 _CPU_BYTES = 512 << 20
 _MPS_BYTES = 2 << 30
@@ -38,7 +35,7 @@ def fit_batch(function: Callable[[Tensor], Tensor], example: Tensor) -> int:
     return max(1, min(_LARGEST, fitting))
 
 
-def in_batches(work: Callable[[slice], T], count: int, batch: int) -> Iterator[T]:
+def in_batches[T](work: Callable[[slice], T], count: int, batch: int) -> Iterator[T]:
     """Do `work` on even slices of `count` items. A slice that runs out of memory is done again in halves."""
     start, pace = 0, Pace()
     understudies: dict[int, T] = {}  # by size: what a rehearsal gives in place of a slice's own result

@@ -35,7 +35,6 @@ _MAPPINGS = (
     *(f"{package}.utilities.data.AttributeDict" for package in ("lightning.fabric", "lightning_fabric")),
     *(f"{package}.utilities.parsing.AttributeDict" for package in ("lightning.pytorch", "pytorch_lightning")),
 )
-USUAL_NAMES = (*_SETTINGS, *_MAPPINGS)
 
 
 class _Ignored:

@@ -1,9 +1,10 @@
 """Where lower precision is let in, and the test that any faster form of a function must pass."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,9 +17,27 @@ BFLOAT16 = (0.05, 0.9)
 _bfloat16 = ContextVar("bfloat16", default=False)
 
 
-def true_float32() -> AbstractContextManager[object]:
-    """By default, CUDA rounds the inputs of a float32 convolution to TF32's ten bits."""
-    return torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False)
+@contextmanager
+def true_float32() -> Iterator[None]:
+    """By default CUDA rounds a float32 convolution's inputs to ten bits, and a caller may have asked for the like."""
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    switches = [cudnn.conv, backends.cuda.matmul, mkldnn.matmul, cudnn.rnn, mkldnn.conv]
+
+    def turn(precisions: list[str]) -> None:
+        convolutions, products, cpu_products, *_ = precisions
+        cudnn.allow_tf32 = convolutions == "tf32"  # torch's two older switches raise when they differ from these
+        older = "medium" if cpu_products == "bf16" else "high" if products == "tf32" else "highest"
+        torch.set_float32_matmul_precision(older)
+        for switch, precision in zip(switches, precisions, strict=True):
+            switch.fp32_precision = precision
+
+    before = [switch.fp32_precision for switch in switches]
+    turn(["ieee"] * len(switches))
+    try:
+        yield
+    finally:
+        turn(before)
 
 
 def draws_in_bfloat16() -> bool:

@@ -1,5 +1,6 @@
 """Products with a fixed matrix. On a CPU, torch gives float32 to a BLAS that can be a third as fast as oneDNN."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,7 +11,14 @@ NO_ACTIVATION: tuple[str, list[float], str] = ("none", [], "")
 
 def suits_onednn(weight: Tensor) -> bool:
     is_x86 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return is_x86 and weight.device.type == "cpu" and weight.dtype in (torch.float32, torch.bfloat16)
+    if not is_x86 or weight.device.type != "cpu":
+        return False
+    return _takes_bfloat16() if weight.dtype == torch.bfloat16 else weight.dtype == torch.float32
+
+
+@cache
+def _takes_bfloat16() -> bool:
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 class Packed(nn.Module):

@@ -4,11 +4,8 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
 
 import torch
-
-T = TypeVar("T")
 
 _ENOUGH_SECONDS = 0.25
 _booked: ContextVar[list[float] | None] = ContextVar("booked", default=None)
@@ -58,7 +55,7 @@ class Pace:
         return True
 
 
-def rehearsed(rounds: Iterable[T]) -> Iterator[T]:
+def rehearsed[T](rounds: Iterable[T]) -> Iterator[T]:
     """Every round, or in a rehearsal the first few."""
     pace = Pace()
     for item in rounds:

@@ -15,7 +15,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from mia_eval.support.errors import InputError, gist, some
-from mia_eval.support.pickles import USUAL_NAMES, stand_in
+from mia_eval.support.old_torch_files import NotOnlyTensors, as_archive
+from mia_eval.support.pickles import stand_in
 
 Tensors = dict[str, Tensor]
 
@@ -48,18 +49,19 @@ def read_weights(path: Path, what: str) -> Any:
     elif not start.startswith(b"\x80"):
         raise _other_kind(path, start, cure)
     try:
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if start[:2] == b"PK" else USUAL_NAMES
-        allowed = {name: stand_in(name) for name in sorted(names)}
-        if unknown := [name for name, harmless in allowed.items() if harmless is None]:
-            raise CarriesCode(path, f"a Python object ({some(unknown, 2)})", cure)
-        with (
-            warnings.catch_warnings(action="ignore"),
-            torch.serialization.safe_globals([(harmless, name) for name, harmless in allowed.items()]),
-            path.open("rb") as file,
-        ):
-            return torch.load(file, map_location="cpu", weights_only=True)
+        with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
+            archive = file if start.startswith(b"PK") else as_archive(file)
+            names = torch.serialization.get_unsafe_globals_in_checkpoint(archive)
+            allowed = {name: stand_in(name) for name in sorted(names)}
+            if unknown := [name for name, harmless in allowed.items() if harmless is None]:
+                raise CarriesCode(path, f"a Python object ({some(unknown, 2)})", cure)
+            archive.seek(0)
+            with torch.serialization.safe_globals([(harmless, name) for name, harmless in allowed.items()]):
+                return torch.load(archive, map_location="cpu", weights_only=True)
     except CarriesCode:
         raise
+    except NotOnlyTensors:
+        raise CarriesCode(path, "a Python object", cure) from None
     except Exception as error:  # a damaged pickle can raise anything
         refusal = str(error) if isinstance(error, pickle.UnpicklingError) else ""
         if named := re.search(r"GLOBAL (\S+)", refusal):

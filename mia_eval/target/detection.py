@@ -76,7 +76,9 @@ class Quiz:
     def _photos(self) -> list[Photo]:
         rng = np.random.default_rng(0)
         if self._orders:
-            return [self.images.photos[at] for at in rng.permutation(len(self.images.photos))[:_MOST_FOR_ACCURACY]]
+            return [
+                self.images.photos[at] for at in rng.permutation(len(self.images.photos))[:_MOST_FOR_ACCURACY].tolist()
+            ]
         groups = [group for group in self.images.classes.values() if len(group) > 1]
         chosen = rng.permutation(len(groups))[: _MOST_FOR_ACCURACY // 2]
         return [groups[at][one] for at in chosen for one in rng.permutation(len(groups[at]))[:2]]

@@ -32,6 +32,8 @@ class _Convolution(Packed):
         self.padding, self.stride, self.groups = [int(side) for side in layer.padding], list(layer.stride), layer.groups
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if not suits_onednn(self.weight):  # bfloat16 on an older processor
+            return F.conv2d(inputs, self.weight, self.bias, self.stride, self.padding, groups=self.groups)
         return _Apply.apply(inputs, self)
 
     def there(self, inputs: Tensor) -> Tensor:

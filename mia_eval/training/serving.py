@@ -28,7 +28,7 @@ def answers(
     outputs, shown = {name: index for index, name in enumerate(names)}, classifier.preprocessing
     photos = [photo for own in images.classes.values() for photo in own[:_IMAGES_A_CLASS]]
     if most:
-        photos = [images.photos[at] for at in np.random.default_rng(0).permutation(len(images.photos))[:most]]
+        photos = [images.photos[at] for at in np.random.default_rng(0).permutation(len(images.photos))[:most].tolist()]
 
     @torch.no_grad()
     def answer(part: slice) -> tuple[Tensor, Tensor]:

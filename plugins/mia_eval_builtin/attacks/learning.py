@@ -4,14 +4,11 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from mia_eval.sdk import Context, Streams, Tensors, in_batches, random_views, resize, to_bytes
-
-N = TypeVar("N", bound=nn.Module)
 
 BATCH = 32
 _SET_ASIDE = 8
@@ -101,6 +98,6 @@ def learn(
     return network.state_dict()
 
 
-def restored(network: N, weights: Tensors) -> N:
+def restored[N: nn.Module](network: N, weights: Tensors) -> N:
     network.load_state_dict(weights, assign=True)
     return network.eval().requires_grad_(False)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mia_eval.sdk import InputError, Tensors, read_weights
+from mia_eval.sdk import InputError, Tensors, as_archive, read_weights
 from mia_eval_builtin.priors import fitted
 from mia_eval_builtin.priors.stylegan2_network import Parameters
 
@@ -44,7 +44,7 @@ class _Record:
 def _storage(data: bytes) -> _Record:
     # torch's own `_load_from_bytes` unpickles its argument with no restriction.
     with warnings.catch_warnings(action="ignore"):
-        storage = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        storage = torch.load(as_archive(io.BytesIO(data)), map_location="cpu", weights_only=True)
         return _Record(torch.empty(0, dtype=storage.dtype).set_(storage))
 
 
