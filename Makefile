@@ -7,12 +7,13 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.has-demo
 	$(BIN)/mia-eval demo
 
+# Some tests compare bits, which only a CPU repeats. `make gpu` has those for a GPU.
 test: $(VENV)/.has-dev browser
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 bench: $(VENV)/.has-dev
 	$(BIN)/python -m benchmarks.speed

@@ -22,6 +22,7 @@ import mia_eval
 from mia_eval import InputError
 from mia_eval.networks.checkpoint import read_checkpoint
 from mia_eval.networks.hub import hub_name
+from mia_eval.sdk import read_weights
 from tests.helpers import TINY, audit, network_of, random_images, refused, small_network
 
 
