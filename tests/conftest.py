@@ -6,16 +6,20 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from filelock import FileLock
 from hypothesis import settings
+from timm.models.resnet import BasicBlock, ResNet
 
 import mia_eval
 from mia_eval.cli import main
 from mia_eval.data.orl import write_orl
-from mia_eval.sdk import Judge, JudgePlugin, Weights, hookimpl, plugin_manager, tensors_sha256
+from mia_eval.sdk import Host, ImageSet, Judge, JudgePlugin, Weights, hookimpl, plugin_manager, tensors_sha256
 from mia_eval.target import detection
+from mia_eval.training.job import examples_of
+from mia_eval.training.loop import Recipe, fit
 from mia_eval_builtin.judges.dlib_network import DlibNetwork
-from tests.helpers import audit
+from tests.helpers import CPU, audit, wrapped
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -62,9 +66,12 @@ def lfw():
 
 @pytest.fixture(scope="session")
 def lfw_model(lfw, tmp_path_factory):
-    """The standard test model, on half its epochs."""
-    path = tmp_path_factory.mktemp("lfw") / "model.pt"
-    mia_eval.train(lfw.train, path, set={"epochs": 20})
+    """The standard recipe for half its epochs, on a ResNet that costs a third as much and leaks as much."""
+    path, images = tmp_path_factory.mktemp("lfw") / "model.pt", ImageSet.open(lfw.train, labelled=True)
+    torch.manual_seed(0)
+    slim = wrapped(ResNet(BasicBlock, (1, 1, 1, 1), 100, channels=(32, 64, 128, 256), zero_init_last=False))
+    fit(slim, examples_of(images.photos, list(images.classes), slim.preprocessing), Recipe(epochs=20), Host(CPU))
+    torch.save(slim.network, path)
     return path
 
 

@@ -66,7 +66,7 @@ def test_the_resolved_profile_repeats_the_audit(orl, orl_model, tmp_path):
     assert pictures(first) != pictures(audit(orl_model, tmp_path / "third", TINY, private=orl.train))
 
 
-def test_reconstructions_do_not_depend_on_the_private_images(orl, orl_model, tmp_path):
+def test_reconstructions_do_not_depend_on_the_private_images(orl, orl_model, tmp_path, small_sizes):
     overrides = TINY | {
         "inversion.classes": [3, "person08"],
         "framing": "search",

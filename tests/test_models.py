@@ -77,7 +77,7 @@ def test_logits_are_found_among_other_outputs(pack):
     assert mia_eval.inspect(Packed()).classes == 7
 
 
-def test_preprocessing_and_class_order_are_found_by_accuracy(orl, tmp_path):
+def test_preprocessing_and_class_order_are_found_by_accuracy(orl, tmp_path, small_sizes):
     """A model of 48 pixels and ImageNet's normalisation, whose folders count 1, 2, ..., 10."""
     mean, std = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
     for style, folder in (("02", "padded"), ("", "plain")):

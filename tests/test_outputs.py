@@ -61,11 +61,14 @@ def test_sigmoid_outputs_are_attacked_label_by_label(tmp_path, rows, label):
     assert means[0][1] < 128 < means[1][1] if label else [mean.argmax() for mean in means] == rows
 
 
-def test_an_embedder_is_audited_for_stolen_templates_and_not_for_its_training_set(lfw, lfw_model, tmp_path):
+def test_an_embedder_is_audited_for_stolen_templates_and_not_for_its_training_set(lfw, lfw_model, orl_model, tmp_path):
+    headless = {name: one for name, one in network_of(orl_model).state_dict().items() if "fc" not in name}
+    torch.save(headless, tmp_path / "embedder.pt")
+    assert mia_eval.inspect(tmp_path / "embedder.pt", set={"model.arch": "resnet18"}).outputs == "embeddings"
     network = network_of(lfw_model)
-    torch.save({name: one for name, one in network.state_dict().items() if "fc" not in name}, tmp_path / "embedder.pt")
-    overrides = INVERSION_ONLY | STATED | {"framing": "fixed", "inversion.classes": 50, "model.arch": "resnet18"}
-    report = audit(tmp_path / "embedder.pt", tmp_path / "run", overrides, private=lfw.test)
+    network.fc = nn.Identity()
+    overrides = INVERSION_ONLY | STATED | {"framing": "fixed", "inversion.classes": 50, "model.outputs": "embeddings"}
+    report = audit(network, tmp_path / "run", overrides, private=lfw.test)
     stored = json.loads((tmp_path / "run" / "report.json").read_text())
     assert (stored["inversion"], stored["model"]["outputs"]) == (None, "embeddings")
     assert report.templates.p_value < 0.01 and report.verdict.grade == report.templates.grade

@@ -106,7 +106,9 @@ def test_a_cluster_is_joined_by_its_address_and_ctrl_c_frees_it(orl_model, tmp_p
 
     with executor("local", Host(CPU)):
         address = ray.get_runtime_context().gcs_address
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it
         driver = subprocess.Popen([*command, "--ray", address], env=loopback, stderr=subprocess.PIPE, text=True)
+        signal.signal(signal.SIGINT, before)
         try:
             wait_until(
                 lambda: driver.poll() is not None or (len(list(tmp_path.glob("units/*.safetensors"))) and is_busy())

@@ -172,7 +172,7 @@ def test_stylegan2s_weights_constant_and_encoder_all_help(attack, model):
     """This generator has random weights, so faces lie far outside what it draws."""
     plain = {"name": "glass", "prior": STYLEGAN2, "restarts": 1, "restart_steps": 1, **SEARCH, "steps": 30}
     encoded = {"name": "glass++", "prior": STYLEGAN2, **SEARCH, "steps": 10, **LEARNT, "encoder_training": 10}
-    report = attack(model, plain, plain | {"unaligned": True}, plain | {"tuning_steps": 15}, encoded, images=5)
+    report = attack(model, plain, plain | {"unaligned": True}, plain | {"tuning_steps": 15}, encoded, images=10)
     first, *variants = results(report).values()
     assert all(gain(one, first) > 0 for one in variants)
 

@@ -197,8 +197,8 @@ def test_the_trained_control_starts_afresh_and_learns_the_sampled_people(orl, or
     assert torch.equal(subject.classifier.network.fc.weight, network_of(orl_model).fc.weight)
 
 
-def test_the_standard_model_is_graded_high(lfw, lfw_model, tmp_path):
-    overrides = INVERSION_ONLY | {"inversion.attacks.posterior.steps": 100}
+def test_an_ordinary_face_model_is_graded_high(lfw, lfw_model, tmp_path):
+    overrides = INVERSION_ONLY | STATED | {"inversion.attacks.posterior.steps": 100}
     report = audit(lfw_model, tmp_path / "run", overrides, private=lfw.train, holdout=lfw.test)
     assert report.verdict.grade == "high" and report.inversion.rank1 >= 0.25 and not failed(report)
     assert not Framing(**report.inversion.framing).moves
