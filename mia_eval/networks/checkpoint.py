@@ -101,6 +101,7 @@ def read_checkpoint(path: Path, *, trust: bool = False, key: str | None = None) 
     return Checkpoint(in_float32({**stored, **heads}, path), card, part, guard)
 
 
+@torch.no_grad()  # or a copy of TorchScript is no leaf, and torch warns
 def _whole(network: nn.Module, path: Path) -> nn.Module:
     try:
         repr(deepcopy(network).float().eval()), network.state_dict()
