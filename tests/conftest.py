@@ -93,6 +93,14 @@ def orl_model(orl, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_model(orl, tmp_path_factory):
+    """For tests that need a trained model, but not a leaking one."""
+    path = tmp_path_factory.mktemp("tiny") / "tiny.pt"
+    mia_eval.train(orl.train, path, arch="test_resnet", size=32, set={"epochs": 25, "batch": 32})
+    return path
+
+
+@pytest.fixture(scope="session")
 def orl_run(orl, orl_model, tmp_path_factory):
     """A small audit with all three sections."""
     overrides = {

@@ -66,7 +66,7 @@ def test_the_resolved_profile_repeats_the_audit(orl, orl_model, tmp_path):
     assert pictures(first) != pictures(audit(orl_model, tmp_path / "third", TINY, private=orl.train))
 
 
-def test_reconstructions_do_not_depend_on_the_private_images(orl, orl_model, tmp_path, small_sizes):
+def test_reconstructions_do_not_depend_on_the_private_images(orl, tiny_model, tmp_path):
     overrides = TINY | {
         "inversion.classes": [3, "person08"],
         "framing": "search",
@@ -74,7 +74,7 @@ def test_reconstructions_do_not_depend_on_the_private_images(orl, orl_model, tmp
     }
     sets = (orl.train, orl.test, None)
     first, second, third = (
-        pictures(audit(orl_model, tmp_path / str(n), overrides, private=one)) for n, one in enumerate(sets)
+        pictures(audit(tiny_model, tmp_path / str(n), overrides, private=one)) for n, one in enumerate(sets)
     )
     assert first == second == third
 
@@ -233,15 +233,8 @@ def test_defenses_wrap_what_is_served_and_meet_their_adaptation(orl, orl_model, 
     assert report.verdict.grade == report.reconstruction.grade == "high"
 
 
-def test_the_papers_metrics_are_measured_or_explained(orl, orl_model, tmp_path):
-    mia_eval.train(
-        orl.train,
-        tmp_path / "judge.pt",
-        arch="resnet10t",
-        size=32,
-        set={"epochs": 12, "batch": 32, "learning_rate": 0.02},
-    )
-    judge = {"name": "classifier", "weights": str(tmp_path / "judge.pt")}
+def test_the_papers_metrics_are_measured_or_explained(orl, orl_model, tiny_model, tmp_path):
+    judge = {"name": "classifier", "weights": str(tiny_model)}
     overrides = TINY | {
         "inversion.classes": 10,
         "inversion.attacks": [

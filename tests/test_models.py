@@ -77,7 +77,7 @@ def test_logits_are_found_among_other_outputs(pack):
     assert mia_eval.inspect(Packed()).classes == 7
 
 
-def test_preprocessing_and_class_order_are_found_by_accuracy(orl, tmp_path, small_sizes):
+def test_preprocessing_and_class_order_are_found_by_accuracy(orl, tmp_path):
     """A model of 48 pixels and ImageNet's normalisation, whose folders count 1, 2, ..., 10."""
     mean, std = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
     for style, folder in (("02", "padded"), ("", "plain")):
@@ -85,10 +85,14 @@ def test_preprocessing_and_class_order_are_found_by_accuracy(orl, tmp_path, smal
         for number in range(1, 13):
             (tmp_path / folder / format(number, style)).symlink_to(orl.train / f"person{number:02}")
     mia_eval.train(
-        tmp_path / "padded", tmp_path / "own.pt", size=48, set={"mean": mean, "std": std, "epochs": 30, "batch": 32}
+        tmp_path / "padded",
+        tmp_path / "own.pt",
+        arch="test_resnet",
+        size=48,
+        set={"mean": mean, "std": std, "epochs": 30, "batch": 32},
     )
     torch.save(network_of(tmp_path / "own.pt").state_dict(), tmp_path / "bare.pt")
-    info = mia_eval.inspect(tmp_path / "bare.pt", private=tmp_path / "plain")
+    info = mia_eval.inspect(tmp_path / "bare.pt", private=tmp_path / "plain", set={"model.arch": "test_resnet"})
     assert (info.size, info.mean, info.std, info.preprocessing) == (48, mean, std, "measured")
     assert info.accuracy > 0.95
     assert "by number" in info.class_order

@@ -31,10 +31,8 @@ LEARNT = {"training": 150, "channels": 8}
 
 
 @pytest.fixture(scope="module")
-def model(orl, tmp_path_factory):
-    path = tmp_path_factory.mktemp("split") / "tiny.pt"
-    mia_eval.train(orl.train, path, **TINY, set={"epochs": 25, "batch": 32})
-    return path
+def model(tiny_model):
+    return tiny_model
 
 
 @pytest.fixture(scope="module")

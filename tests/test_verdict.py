@@ -52,7 +52,7 @@ def test_a_masked_model_gives_the_plain_models_gradient(orl, orl_model, mask):
 
 def test_a_model_masked_at_both_ends_is_found_to_leak(orl, orl_model, tmp_path):
     network = MASKS["input rounded"](MASKS["logits × 1,000, then softmax"](network_of(orl_model)))
-    report = audit(network, tmp_path / "run", FIXED, private=orl.train)
+    report = audit(network, tmp_path / "run", FIXED | STATED, private=orl.train)
     assert report.inversion.p_value < 0.01 and not failed(report)
     assert sum("blocks gradients" in note or "alters its logits" in note for note in report.notes) == 2
 
@@ -182,10 +182,9 @@ def test_low_is_earned_with_a_control_and_lost_by_any_doubt(cued, lfw_model, tmp
     )
 
 
-def test_the_trained_control_starts_afresh_and_learns_the_sampled_people(orl, orl_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("mia_eval.engine.second_models._FEWEST_STEPS", 100)
+def test_the_trained_control_starts_afresh_and_learns_the_sampled_people(orl, tiny_model, tmp_path):
     host, data = Host(CPU), Data(ImageSet.open(orl.train, labelled=True))
-    subject = open_subject(orl_model, ProfileSource.read("faces-quick", {"model.size": 32}).resolve(), data, host)
+    subject = open_subject(tiny_model, ProfileSource.read("faces-quick").resolve(), data, host)
     control = train_control(
         subject, "fc", data.private, range(10), RunStore(tmp_path, host, 0, (1, 1), tmp_path), minutes=15
     )
@@ -194,7 +193,7 @@ def test_the_trained_control_starts_afresh_and_learns_the_sampled_people(orl, or
         for part in (ImageSet.open(orl.test, labelled=True).photos[side] for side in (slice(20), slice(20, None)))
     )
     assert own > 0.8 and others == 0
-    assert torch.equal(subject.classifier.network.fc.weight, network_of(orl_model).fc.weight)
+    assert torch.equal(subject.classifier.network.fc.weight, network_of(tiny_model).fc.weight)
 
 
 def test_an_ordinary_face_model_is_graded_high(lfw, lfw_model, tmp_path):
