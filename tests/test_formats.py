@@ -47,7 +47,7 @@ def holds(now, then):
     """Whether every stored value is still there. Keys may have been added."""
     if isinstance(then, dict):
         return all(key in now and holds(now[key], value) for key, value in then.items())
-    return len(now) == len(then) and all(map(holds, now, then)) if isinstance(then, list) else now == then
+    return len(now) == len(then) and all(map(holds, now, then, strict=True)) if isinstance(then, list) else now == then
 
 
 def test_a_model_of_format_1(tmp_path):

@@ -11,7 +11,7 @@ def row(arch: str) -> tuple[str, ...]:
     try:
         with torch.device("meta"):
             network = build(arch, 2)
-    except (RuntimeError, NotImplementedError):  # some compute their widths with tensors
+    except RuntimeError, NotImplementedError:  # some compute their widths with tensors
         network = build(arch, 2)
     weights = {name: tensor for name, tensor in network.state_dict().items() if not COMPUTED.search(name)}
     named = getattr(network, "pretrained_cfg", {}).get("classifier")

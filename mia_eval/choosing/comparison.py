@@ -19,7 +19,7 @@ class Spread(Finding):
     deviation: float | None
 
     @classmethod
-    def of(cls, values: list[float]) -> "Spread":
+    def of(cls, values: list[float]) -> Spread:
         return cls(mean=fmean(values), deviation=stdev(values) if len(values) > 1 else None)
 
 

@@ -84,7 +84,7 @@ class _Planned:
     request: Request
 
     @classmethod
-    def of(cls, options: SweepFile, arm: Arm, request: Request, host: Host) -> "_Planned":
+    def of(cls, options: SweepFile, arm: Arm, request: Request, host: Host) -> _Planned:
         job = _job(options, arm)
         plugin, overrides = job.plugin(), _overrides(options, job)
         if isinstance(plugin, SplitDefense):

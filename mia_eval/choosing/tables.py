@@ -46,7 +46,7 @@ class Table:
         spread = [any(isinstance(row[at], Spread) for row in self.rows) for at in range(len(self.columns))]
         writer = csv.writer(file := io.StringIO(), lineterminator="\n")
         names = [[name, f"{name}, deviation"] for name in self.headings]
-        for row in (names, *(map(_parts, self.columns, row) for row in self.rows)):
+        for row in (names, *(map(_parts, self.columns, row, strict=True) for row in self.rows)):
             writer.writerow(_inert(part) for parts, wide in zip(row, spread, strict=True) for part in parts[: 1 + wide])
         return file.getvalue()
 

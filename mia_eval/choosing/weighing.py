@@ -129,7 +129,7 @@ def _ranks(seeds: Sequence[_Exposure]) -> Integers:
 def weigh(contenders: Sequence[Contender], split: str | None) -> tuple[list[Entry], int]:
     """The entries with their tests, and how many people or inputs each was tested on."""
     exposures = [[_of_split(run, split) if split else _of_inversion(run) for run in one.runs] for one in contenders]
-    plain, *others = entries = list(map(_entry, contenders, exposures))
+    plain, *others = entries = list(map(_entry, contenders, exposures, strict=True))
     if not _inaccurate(contenders[0]):  # a model that has learnt nothing leaks nothing
         for entry, contender in zip(entries, contenders, strict=True):
             entry.doubts += _inaccurate(contender)

@@ -55,7 +55,7 @@ def audit(
         raise Exit(1)
 
 
-def _show(estimate: "Estimate") -> None:
+def _show(estimate: Estimate) -> None:
     say("Plan", style="bold")
     for part, line in estimate.plan.items():
         say(f"  {part:16}{line}")

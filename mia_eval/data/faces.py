@@ -31,7 +31,7 @@ class FaceAligner:
     aspect: float
 
     @classmethod
-    def if_loose(cls, images: Tensor, aspects: Sequence[float]) -> "FaceAligner | None":
+    def if_loose(cls, images: Tensor, aspects: Sequence[float]) -> FaceAligner | None:
         """An aligner for images like these, unless their faces already fill them, or they show none."""
         found = [place for pair in zip(images, aspects, strict=True) if (place := _place(*pair)) is not None]
         if 2 * len(found) < len(images):

@@ -91,7 +91,7 @@ class ImageSet:
     @classmethod
     def open(
         cls, path: StrPath, *, labelled: bool, images: StrPath | None = None, column: str | None = None
-    ) -> "ImageSet":
+    ) -> ImageSet:
         """Open a folder, a zip, a folder inside a zip, or a label list whose files are beside it or in `images`."""
         root = Path(path).expanduser()
         if root.suffix.lower() in LIST_SUFFIXES and root.is_file():
@@ -107,7 +107,7 @@ class ImageSet:
         return cls(str(root), photos)._checked()
 
     @classmethod
-    def _from_list(cls, path: Path, labelled: bool, images: StrPath | None, column: str | None) -> "ImageSet":
+    def _from_list(cls, path: Path, labelled: bool, images: StrPath | None, column: str | None) -> ImageSet:
         rows, tags = read_list(path, column, labelled=labelled)
         root, readers = _home(path, [row.file for row in rows], images)
         photos = [
@@ -116,7 +116,7 @@ class ImageSet:
         ]
         return cls(str(path), photos, tags=tags, listed=list(dict.fromkeys(tidy_name(row.label) for row in rows)))
 
-    def _checked(self) -> "ImageSet":
+    def _checked(self) -> ImageSet:
         faults = {}
         with progress(f"Reading {Path(self.name).name}", len(self.photos)) as advance:
             for photo in self.photos:
@@ -142,7 +142,7 @@ class ImageSet:
         return checked
 
     @classmethod
-    def samples(cls) -> "ImageSet":
+    def samples(cls) -> ImageSet:
         """Photographs that scikit-image ships, for an audit that has no data."""
         folder = (package_folder("skimage") or Path()) / "data"
         photos = [Photo(name, name, (folder / name).read_bytes) for name in _SAMPLE_PHOTOGRAPHS]

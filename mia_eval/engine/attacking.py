@@ -81,7 +81,7 @@ class Arena:
     framing: Framing
 
     @classmethod
-    def prepare(cls, session: Session, subject: Subject) -> "Arena":
+    def prepare(cls, session: Session, subject: Subject) -> Arena:
         target = Target.prepare(subject.classifier, session.probe(subject, 16), bfloat16=session.wants_bfloat16)
 
         def search() -> Tensors:
@@ -101,10 +101,10 @@ class Arena:
         return cls(session, subject, target, framing)
 
     @property
-    def unframed(self) -> "Arena":
+    def unframed(self) -> Arena:
         return replace(self, framing=Framing())
 
-    def framings(self, attack: Attack) -> dict[str, "Arena"]:
+    def framings(self, attack: Attack) -> dict[str, Arena]:
         """The search can err, so its framing is tried beside the prior's own. The keys are suffixes for labels."""
         own = {"": self.unframed}
         return own | {REFRAMED: self} if self.framing.moves and attack.uses_prior else own

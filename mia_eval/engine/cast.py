@@ -40,7 +40,7 @@ class Cast:
         return [prior for prior in (*(attack.prior for attack in self.attacks), self.alignment_prior) if prior]
 
     @classmethod
-    def of(cls, profile: Profile) -> "Cast":
+    def of(cls, profile: Profile) -> Cast:
         document = profile.model_dump()
 
         def made(base: Any, path: str) -> list[Any]:

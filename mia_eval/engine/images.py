@@ -20,7 +20,7 @@ class Data:
     @classmethod
     def open(
         cls, options: DataOptions, private: StrPath | None, holdout: StrPath | None, public: StrPath | None = None
-    ) -> "Data":
+    ) -> Data:
         def opened(path: StrPath | None, labelled: bool) -> ImageSet | None:
             if path is None:
                 return None
@@ -39,7 +39,7 @@ class Data:
         """The images that say what each class looks like."""
         return self.private or self.holdout
 
-    def with_inputs(self, count: int, seed: int) -> "Data":
+    def with_inputs(self, count: int, seed: int) -> Data:
         """Public images that are to be rebuilt must not be among those that attacks and priors learn from."""
         if self.truth or self.public is None or len(self.public.photos) < 2:
             return self

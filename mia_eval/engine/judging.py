@@ -86,7 +86,7 @@ class Gallery:
     embeddings: list[Floats]
 
     @classmethod
-    def of(cls, eye: Eye, images: ImageSet) -> "Gallery":
+    def of(cls, eye: Eye, images: ImageSet) -> Gallery:
         named = [
             (index, images.classes[name])
             for index, name in enumerate(eye.subject.class_names)
@@ -102,7 +102,7 @@ class Gallery:
         )
 
     @classmethod
-    def clearest(cls, eye: Eye, images: ImageSet, framing: Framing) -> "Gallery":
+    def clearest(cls, eye: Eye, images: ImageSet, framing: Framing) -> Gallery:
         """If the judge struggles with the images as they are, align loose faces or undo the framing, if that helps."""
         galleries = [plain := cls.of(eye, images)]
         if eye.judge.for_faces and plain.confusion > _SOME_CONFUSION:

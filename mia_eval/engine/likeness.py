@@ -28,7 +28,7 @@ class Likeness:
     measures: dict[str, Callable[[Tensor, Tensor], Floats]]
 
     @classmethod
-    def of(cls, truths: Tensor, options: ReconstructionOptions, session: Session) -> "Likeness":
+    def of(cls, truths: Tensor, options: ReconstructionOptions, session: Session) -> Likeness:
         measures: dict[str, Callable[[Tensor, Tensor], Floats]]
         measures = {"ssim": similarity.ssim, "psnr": similarity.psnr, "mse": similarity.mse}
         try:

@@ -60,7 +60,7 @@ class Plan:
     notes: list[str]
 
     @classmethod
-    def make(cls, request: Request, *, dry_run: bool = False) -> "Plan":
+    def make(cls, request: Request, *, dry_run: bool = False) -> Plan:
         model, control, out, trust = request.model, request.control, request.out, request.trust_model
         overrides = dict(parse_overrides(request.set)) | ({} if request.seed is None else {"seed": request.seed})
         source, host = (

@@ -64,7 +64,7 @@ class Inputs:
     positions: Sequence[int] | None = None
 
     @classmethod
-    def choose(cls, count: int, data: Data, people: Gallery | None, seed: int) -> "Inputs":
+    def choose(cls, count: int, data: Data, people: Gallery | None, seed: int) -> Inputs:
         rng = np.random.default_rng([seed, 1])
         if people and len(people.classes) >= FEWEST_FOR_RANKS:
             probes = people.probes(

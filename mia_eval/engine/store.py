@@ -107,7 +107,7 @@ class RunStore:
     @contextmanager
     def open(
         cls, path: Path, host: Host, seed: int, shape: tuple[int, int] = (1, 1), units: Path | None = None
-    ) -> Iterator["RunStore"]:
+    ) -> Iterator[RunStore]:
         """The audits of a sweep share one folder of `units`."""
         with claimed(path, _NOTICE, "audit"):
             store = cls(path, host, seed, shape, units or path / "units")

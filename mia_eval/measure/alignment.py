@@ -82,7 +82,7 @@ class Tangents:
         self._only: TangentSpace | None = None
 
     @classmethod
-    def of(cls, prior: FramedPrior) -> "Tangents":
+    def of(cls, prior: FramedPrior) -> Tangents:
         return cls(prior.decode, prior.batch, is_linear=prior.source.is_linear)
 
     def score(self, latents: Tensor, gradients: Tensor) -> Tensor:

@@ -25,13 +25,13 @@ class Niqe:
     covariance: Floats
 
     @classmethod
-    def read(cls, file: str) -> "Niqe":
+    def read(cls, file: str) -> Niqe:
         path = existing_file(file, _WHAT)
         try:
             stored = np.load(path, allow_pickle=False) if zipfile.is_zipfile(path) else io.loadmat(path)
             arrays = {np.size(one): np.asarray(one, float) for one in stored.values() if isinstance(one, np.ndarray)}
             return cls(arrays[36].reshape(36), arrays[36 * 36].reshape(36, 36))
-        except (KeyError, ValueError, OSError, NotImplementedError, io.matlab.MatReadError):
+        except KeyError, ValueError, OSError, NotImplementedError, io.matlab.MatReadError:
             raise InputError(f"{path} is not {_WHAT}.", "Give that file, or leave reconstruction.niqe out.") from None
 
     def __call__(self, images: Tensor) -> Floats:

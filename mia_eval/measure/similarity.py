@@ -53,7 +53,7 @@ def load_lpips(host: Host, weights: str | None = None) -> tuple[Callable[[Tensor
         network.net.load_state_dict(
             {name: stored[f"features.{name.partition('.')[2]}"] for name in network.net.state_dict()}
         )
-    except (RuntimeError, LookupError, TypeError):
+    except RuntimeError, LookupError, TypeError:
         raise InputError(
             f"{path} does not hold {_WHAT}.", "Give that file, or set reconstruction.lpips=true."
         ) from None

@@ -41,7 +41,7 @@ class ProfileSource:
     overrides: list[tuple[str, Any]]
 
     @classmethod
-    def read(cls, profile: StrPath, overrides: Overrides = ()) -> "ProfileSource":
+    def read(cls, profile: StrPath, overrides: Overrides = ()) -> ProfileSource:
         layers: list[tuple[Path, dict[str, Any]]] = []
         wanted: Any = str(profile)
         while wanted is not None:
@@ -77,7 +77,7 @@ class ProfileSource:
                 )
         return profile
 
-    def shipped_ancestor(self) -> "ProfileSource | None":
+    def shipped_ancestor(self) -> ProfileSource | None:
         """The nearest shipped profile that this one departs from."""
         shipped = shipped_profiles()
         name = next((path.stem for path, _ in reversed(self.layers) if shipped.get(path.stem) == path), None)

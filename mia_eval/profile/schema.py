@@ -41,7 +41,7 @@ def _size(value: Any) -> Any:
     sides = re.split(r"\s*[x×]\s*", value) if isinstance(value, str) else listed(value)
     try:
         numbers = [float(side) for side in sides]
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         numbers = []
     if len(numbers) not in (1, 2) or not all(8 <= side <= 2048 and side.is_integer() for side in numbers):
         raise ValueError(f"expected a side from 8 to 2048 pixels, or [height, width], but got {value!r:.80}.")

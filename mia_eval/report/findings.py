@@ -319,7 +319,7 @@ class Report(Finding):
         return fails(self.verdict.grade, limit)
 
     @classmethod
-    def read(cls, folder: StrPath) -> "Report":
+    def read(cls, folder: StrPath) -> Report:
         """Open a finished run's folder."""
         path = Path(folder).expanduser() / "report.json"
         cure = "Give the folder of a finished audit."
@@ -334,5 +334,5 @@ class Report(Finding):
             raise explain(error, str(path)) from None
         except OSError as error:
             raise InputError(f"{path} cannot be read: {error.strerror}.", cure) from None
-        except (ValueError, LookupError, TypeError):
+        except ValueError, LookupError, TypeError:
             raise InputError(f"{path} is not a whole mia-eval report.", cure) from None

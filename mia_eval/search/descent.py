@@ -77,7 +77,7 @@ class Descent:
     live: Tensor
     steps: Tensor
 
-    def rows(self, chosen: Tensor) -> "Descent":
+    def rows(self, chosen: Tensor) -> Descent:
         variables, path = (
             {name: value[chosen] for name, value in part.items()} for part in (self.variables, self.path)
         )

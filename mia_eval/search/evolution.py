@@ -37,7 +37,7 @@ class Evolution:
     def fitness(self) -> Tensor:
         return self.history.amax(1)
 
-    def after(self, rounds: int) -> "Evolution":
+    def after(self, rounds: int) -> Evolution:
         return Evolution(self.leaders[:, :rounds], self.history[:, :rounds])
 
 

@@ -21,19 +21,19 @@ class Streams:
         self.device = device
 
     @classmethod
-    def keyed(cls, keys: Iterable[object], device: torch.device | str = "cpu") -> "Streams":
+    def keyed(cls, keys: Iterable[object], device: torch.device | str = "cpu") -> Streams:
         return cls([np.random.default_rng(int(digest(key), 16)) for key in keys], torch.device(device))
 
     def __len__(self) -> int:
         return len(self.generators)
 
-    def __getitem__(self, rows: slice | Sequence[int] | Tensor) -> "Streams":
+    def __getitem__(self, rows: slice | Sequence[int] | Tensor) -> Streams:
         if isinstance(rows, slice):
             return Streams(self.generators[rows], self.device)
         indices = rows.tolist() if isinstance(rows, Tensor) else rows
         return Streams([self.generators[index] for index in indices], self.device)
 
-    def split(self, count: int) -> "Streams":
+    def split(self, count: int) -> Streams:
         """`count` new, independent streams for each row, in the order of `repeat_interleave`."""
         return Streams([child for generator in self.generators for child in generator.spawn(count)], self.device)
 

@@ -29,7 +29,7 @@ class Weights:
     sha256: str
 
     @classmethod
-    def of(cls, path: Path, licence: str, source: str | None = None, *, also: str | None = None) -> "Weights":
+    def of(cls, path: Path, licence: str, source: str | None = None, *, also: str | None = None) -> Weights:
         """`also` names a second file that belongs with it."""
         sha256 = file_sha256(path)
         return cls(
@@ -49,7 +49,7 @@ class Host:
     missing: list[str] = field(default_factory=list, compare=False)  # the downloads that were wanted and not made
 
     @classmethod
-    def choose(cls, device: str | None = None, *, offline: bool = False) -> "Host":
+    def choose(cls, device: str | None = None, *, offline: bool = False) -> Host:
         """Use the named device, or else the first of CUDA, MPS and the CPU that is present."""
         if device in (None, "auto"):
             device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"

@@ -74,7 +74,7 @@ def stand_in(name: str) -> Any:
     module, _, attribute = name.rpartition(".")
     try:
         found = getattr(import_module(module), attribute)
-    except (ImportError, AttributeError):
+    except ImportError, AttributeError:
         return None
     if not isinstance(found, type) or not f"{found.__module__}.".startswith(_LAYER_PACKAGES):
         return None

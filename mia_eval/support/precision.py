@@ -62,7 +62,7 @@ class Behaviour:
     gradients: Tensor
 
     @classmethod
-    def of(cls, function: Callable[[Tensor], Tensor], probe: Tensor) -> "Behaviour":
+    def of(cls, function: Callable[[Tensor], Tensor], probe: Tensor) -> Behaviour:
         inputs = probe.clone().requires_grad_()
         with torch.enable_grad():
             outputs = function(inputs)
@@ -71,7 +71,7 @@ class Behaviour:
             direction = torch.randn(outputs.shape, generator=torch.Generator().manual_seed(0)).to(outputs.device)
             return cls(outputs.detach(), torch.autograd.grad(outputs, inputs, direction)[0])
 
-    def agrees_with(self, reference: "Behaviour", limits: tuple[float, float]) -> bool:
+    def agrees_with(self, reference: Behaviour, limits: tuple[float, float]) -> bool:
         error, cosine = limits
         spread = (reference.outputs - reference.outputs.mean()).norm()  # a large common shift would hide any error
         gradients = (F.normalize(side.gradients.flatten(1), eps=1e-30) for side in (self, reference))

@@ -26,7 +26,7 @@ class Resume:
     path: Path | None = None
     _saved: float = field(default_factory=time.monotonic)
 
-    def part(self, *determinants: object) -> "Resume":
+    def part(self, *determinants: object) -> Resume:
         """The state of one phase. `determinants` must cover all that it depends on."""
         return Resume(self.path and self.path.with_name(f"{self.path.name}-{digest(determinants)[:16]}"))
 

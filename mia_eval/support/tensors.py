@@ -75,7 +75,7 @@ def _check_archive(path: Path, cure: str) -> None:
     try:
         with zipfile.ZipFile(path) as archive:
             members = {name.partition("/")[2] or name for name in archive.namelist()}
-    except (zipfile.BadZipFile, ValueError, NotImplementedError):
+    except zipfile.BadZipFile, ValueError, NotImplementedError:
         raise InputError(f"{path} is cut short or damaged: its archive has no whole index.", "Copy it again.") from None
     if "constants.pkl" in members:
         raise CarriesCode(path, TORCHSCRIPT, cure)

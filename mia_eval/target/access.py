@@ -49,7 +49,7 @@ class Target:
     batch: int
 
     @classmethod
-    def prepare(cls, original: Classifier, probe: Tensor, *, bfloat16: bool) -> "Target":
+    def prepare(cls, original: Classifier, probe: Tensor, *, bfloat16: bool) -> Target:
         """`probe` holds a few images that are not private."""
         if original.outputs == "features":  # a client alone has no logits
             return cls(original, Unmasked(original), Tuned(original, original), 0, 1)
@@ -160,7 +160,7 @@ class Client:
     shapes: tuple[tuple[int, ...], ...]
 
     @classmethod
-    def prepare(cls, cut: Cut, probe: Tensor, *, bfloat16: bool) -> "Client":
+    def prepare(cls, cut: Cut, probe: Tensor, *, bfloat16: bool) -> Client:
         tuned = tune(cut.classifier, probe, bfloat16=bfloat16)
         return cls(cut.classifier, tuned, fit_batch(tuned.fast, probe[:1]), cut.shapes)
 

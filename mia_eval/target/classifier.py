@@ -100,7 +100,7 @@ class Classifier:
     def __call__(self, images: Tensor) -> Tensor:
         return self.read(images)[1]
 
-    def at(self, tap: str | None) -> "Classifier":
+    def at(self, tap: str | None) -> Classifier:
         return replace(self, tap=tap, skips=())
 
     def normalise(self, images: Tensor) -> Tensor:

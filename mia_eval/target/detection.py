@@ -196,7 +196,7 @@ def takes(classifier: Classifier, device: torch.device) -> bool:
     """Whether the network runs at this size."""
     try:
         _outputs(classifier, torch.zeros(2, 3, 8, 8, device=device))
-    except (RuntimeError, AssertionError, ValueError, torch.jit.Error):
+    except RuntimeError, AssertionError, ValueError, torch.jit.Error:
         return False
     return True
 

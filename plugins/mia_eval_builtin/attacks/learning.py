@@ -44,7 +44,7 @@ class Lessons:
     augment: bool = False
 
     @classmethod
-    def public(cls, context: Context, most: int, *, labelled: bool = False, size: int | None = None) -> "Lessons":
+    def public(cls, context: Context, most: int, *, labelled: bool = False, size: int | None = None) -> Lessons:
         public, size = context.public, size or context.prior.size
         if not public or len(public) <= 2 * _SET_ASIDE:
             return cls(context, None, torch.zeros(1, dtype=torch.long))

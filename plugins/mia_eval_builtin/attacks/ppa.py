@@ -82,7 +82,7 @@ class PPA(CandidateSearch):
         return random_views(images, rng, scale=(self.crop, 1.0)) if self.crop < 1 else images
 
     def stage(
-        self, context: InversionContext, starts: Tensor, loss: ImageLoss, referee: "_Referee | None" = None
+        self, context: InversionContext, starts: Tensor, loss: ImageLoss, referee: _Referee | None = None
     ) -> Stage:
         def render(step: Step) -> Tensor:
             return self.cropped(context.prior.decode(step["latents"]), step.rng)

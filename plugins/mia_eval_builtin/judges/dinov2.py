@@ -54,7 +54,7 @@ class DINOv2(JudgePlugin):
             network = timm.create_model("vit_small_patch14_dinov2", img_size=self.size).eval().requires_grad_(False)
         try:
             network.load_state_dict(_for_timm(stored, self.size))
-        except (RuntimeError, LookupError, AttributeError):
+        except RuntimeError, LookupError, AttributeError:
             raise InputError(f"{path} is not {_WHAT}.", "Give that file, or leave `weights` out.") from None
         freeze_linears(network.to(context.host.device))
         mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], device=context.host.device)[

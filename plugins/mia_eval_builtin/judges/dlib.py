@@ -35,7 +35,7 @@ class Dlib(JudgePlugin):
             )
         try:
             network = DlibNetwork(path.read_bytes()).requires_grad_(False)
-        except (ValueError, RuntimeError, IndexError, OverflowError):
+        except ValueError, RuntimeError, IndexError, OverflowError:
             raise InputError(f"{path} is not dlib's face recogniser.", f"Give the path of {_FILE}, unpacked.") from None
         network.to(context.host.device)
         return Judge(

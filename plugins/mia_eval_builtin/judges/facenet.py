@@ -28,7 +28,7 @@ class FaceNet(JudgePlugin):
             network = InceptionResnetV1().eval().requires_grad_(False)
         try:
             network.load_state_dict({name: value for name, value in stored.items() if not name.startswith("logits.")})
-        except (RuntimeError, AttributeError):
+        except RuntimeError, AttributeError:
             raise InputError(f"{path} does not hold {_WHAT}.", f"They are published at {self.url}") from None
         network.to(context.host.device)
         weights = Weights.of(path, _LICENCE, self.weights or self.url)

@@ -27,7 +27,7 @@ class Inception(JudgePlugin):
             network = fid_network()
         try:
             network.load_state_dict(read_weights(path, _WHAT))
-        except (RuntimeError, TypeError):
+        except RuntimeError, TypeError:
             raise InputError(f"{path} does not hold {_WHAT}.", f"They are published at {self.url}") from None
         network.fc = torch.nn.Identity()
         network.eval().requires_grad_(False).to(host.device)

@@ -68,11 +68,11 @@ class DCGAN(PriorPlugin):
         try:
             generator = (Plain if "l1.0.weight" in drawing else Conditional).fitting(drawing)
             generator.load_state_dict(drawing)
-        except (LookupError, ValueError, RuntimeError):
+        except LookupError, ValueError, RuntimeError:
             raise InputError(f"{path} is not a whole generator of a known kind.", f"Give {_WHAT}.") from None
         try:
             critic = _critic(judging, 2 * generator.maps[-1][-1]) if judging else None
-        except (LookupError, ValueError, RuntimeError):
+        except LookupError, ValueError, RuntimeError:
             cure = "Give the discriminator that GMI or KEDMI trained beside it."
             raise InputError(f"{self.critic or path} holds no critic that fits {path.name}.", cure) from None
         return GANPrior(generator, critic, Weights.of(path, licence, also=self.critic))

@@ -51,7 +51,7 @@ def read_fitted(kind: str, path: Path) -> tuple[Tensors, str]:
                     f"This reads {kind} priors in format {FORMAT}. Upgrade mia-eval, or fit the prior again.",
                 )
             return {name: file.get_tensor(name) for name in file.keys()}, about["licence"]  # noqa: SIM118
-    except (SafetensorError, LookupError, TypeError, ValueError):
+    except SafetensorError, LookupError, TypeError, ValueError:
         raise not_whole(kind, path) from None
 
 

@@ -48,7 +48,7 @@ class ClassCritic(nn.Module):
         super().__init__()
         levels, self.size = [3, *(min(one, 4 * width) for one in reversed(widths(size, width)))], size
         kernels = [5] * (len(levels) - 2) + [3]
-        self.layers = nn.Sequential(*map(_halving, levels, levels[1:], kernels), nn.Flatten())
+        self.layers = nn.Sequential(*map(_halving, levels, levels[1:], kernels, strict=False), nn.Flatten())
         self.nearness = nn.ParameterList([torch.randn(16 * levels[-1], width, 50 * width // 64 or 1)])
         self.score = nn.Linear(16 * levels[-1] + width, classes)
         self.peers: Tensor | None
@@ -67,7 +67,7 @@ class ClassCritic(nn.Module):
         return self.score(torch.cat([features, nearness.to(features)], dim=1)).float()
 
     @torch.no_grad()
-    def settled(self, images: Tensor) -> "ClassCritic":
+    def settled(self, images: Tensor) -> ClassCritic:
         self.peers = self._projected(self.features(images))
         return self
 
@@ -94,7 +94,7 @@ class ProjectionCritic(nn.Module):
     def __init__(self, size: int, width: int, classes: int) -> None:
         super().__init__()
         levels, self.size = [3, *reversed(widths(2 * size, width))], size
-        self.layers = nn.Sequential(*map(_Down, levels, levels[1:]), nn.ReLU())
+        self.layers = nn.Sequential(*map(_Down, levels, levels[1:], strict=False), nn.ReLU())
         self.real = spectral_norm(nn.Linear(levels[-1], 1))
         self.classes = spectral_norm(nn.Linear(levels[-1], classes, bias=False))
 

@@ -41,7 +41,7 @@ class Plain(Generator):
         self.l2_5.append(nn.ConvTranspose2d(width, 3, 5, 2, 2, 1))
 
     @classmethod
-    def fitting(cls, tensors: Tensors) -> "Plain":
+    def fitting(cls, tensors: Tensors) -> Plain:
         last = max(int(name.split(".")[1]) for name in tensors if name.startswith("l2_5."))
         return cls(8 << last, len(tensors[f"l2_5.{last}.weight"]), tensors["l1.0.weight"].shape[1])
 
@@ -95,7 +95,7 @@ class Conditional(Generator):
         nn.init.constant_(self.get_parameter("conv6.bias"), 0.5)
 
     @classmethod
-    def fitting(cls, tensors: Tensors) -> "Conditional":
+    def fitting(cls, tensors: Tensors) -> Conditional:
         size = 4 << sum(name.endswith(".c1.weight") for name in tensors)
         classes = len(tensors["block2.b1.weights.weight"])
         return cls(size, len(tensors["b6.weight"]), classes, tensors["l1.weight"].shape[1])

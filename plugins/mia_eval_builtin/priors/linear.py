@@ -55,7 +55,7 @@ class Linear(PriorPlugin):
         try:
             mean, codes, scales = (tensors[name] for name in ("mean", "codes", "scales"))
             basis = codes.view(len(scales), mean.numel())[: self.directions] * scales[: self.directions, None]
-        except (LookupError, RuntimeError):
+        except LookupError, RuntimeError:
             raise fitted.not_whole(self.name, path) from None
         return LinearPrior(mean, basis, Weights.of(path, licence, "the bundled face prior" if bundled else None))
 

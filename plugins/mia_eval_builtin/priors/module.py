@@ -22,7 +22,7 @@ from mia_eval.sdk import (
 class ModulePrior(Prior):
     """Latents are w where the generator has `mapping` and `synthesis`. Otherwise they are its noise."""
 
-    def __init__(self, generator: Any, options: "Module", weights: Weights) -> None:
+    def __init__(self, generator: Any, options: Module, weights: Weights) -> None:
         super().__init__()
         self.generator, self.weights, self.range = generator, weights, options.range
         self.classes, self.noise_size = options.classes, options.noise + options.classes

@@ -99,7 +99,7 @@ class VAE(PriorPlugin):
             decoder = Plain.fitting(fitted.under("decoder.", tensors))
             prior = SmallVAE(2 * decoder.maps[-1][-1], decoder.maps[-1][0], decoder.noise)
             prior.load_state_dict(tensors)
-        except (LookupError, ValueError, RuntimeError):
+        except LookupError, ValueError, RuntimeError:
             raise fitted.not_whole(self.name, path) from None
         prior.weights = Weights.of(path, licence)
         return prior
