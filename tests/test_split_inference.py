@@ -98,7 +98,7 @@ def test_public_inputs_are_kept_from_the_attacks(attack, model, orl, register):
         name, access = "peek", frozenset({Access.CLIENT_QUERIES})
 
         def run(self, context, features):
-            public = context.public.load(range(len(context.public)))
+            public = context.public.load(range(len(context.public))).to(context.prior.device)
             distances = torch.cdist(features.flatten(1), context.client.query(public).flatten(1))
             seen.append(len(public))
             return public[distances.argmin(1)]
