@@ -8,7 +8,6 @@ import io
 import pickletools
 import zipfile
 from collections.abc import Iterator
-from itertools import chain
 from typing import IO, Any
 
 from torch.serialization import MAGIC_NUMBER, StorageType
@@ -23,7 +22,8 @@ def as_archive(file: IO[bytes]) -> io.BytesIO:
     first = {name: value for name, value, _ in _operations(file)}
     if MAGIC_NUMBER not in first.values():
         raise NotOnlyTensors if first.keys() & {"GLOBAL", "STACK_GLOBAL"} else ValueError("it has no magic number")
-    list(chain(_operations(file), _operations(file)))
+    for _ in ("version", "system"):  # read, and passed over
+        list(_operations(file))
     start, operations = file.tell(), list(_operations(file))
     length = file.tell() - start
     file.seek(start)

@@ -1,6 +1,5 @@
 """Products with a fixed matrix. On a CPU, torch gives float32 to a BLAS that can be a third as fast as oneDNN."""
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -13,12 +12,9 @@ def suits_onednn(weight: Tensor) -> bool:
     is_x86 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
     if not is_x86 or weight.device.type != "cpu":
         return False
-    return _takes_bfloat16() if weight.dtype == torch.bfloat16 else weight.dtype == torch.float32
-
-
-@cache
-def _takes_bfloat16() -> bool:
-    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if weight.dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return weight.dtype == torch.float32
 
 
 class Packed(nn.Module):
